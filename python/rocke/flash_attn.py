@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rocke._arrays import check_gradient
+from rocke.torch._attention import gradients, new_seed
 from rocke.torch._library import check_constant
 from rocke.torch._operations import call
 
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _MOST_SPLITS = 256
+_TENSORS = ("q", "k", "v", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seeds")
 
 
 def flash_attn_func(
@@ -45,7 +47,7 @@ def flash_attn_func(
     """Attention on [batch, seq, heads, dim]. The heads of `k` and `v` divide those of `q`.
 
     Args:
-        dropout_p: must be 0.
+        dropout_p: the chance that a weight is dropped. It follows `torch.manual_seed`.
         causal: a query sees no key after its own position. The last query is at the last key.
         window_size: how many keys before and after its position a query sees; -1 is no limit.
         alibi_slopes: [heads] or [batch, heads].
@@ -53,10 +55,9 @@ def flash_attn_func(
         return_attn_probs: give (out, lse, an empty tensor). lse is [batch, heads, seq], and is
             +inf for a row that sees no key.
     """
-    _check_dropout(dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap)
     tensors = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes}
-    return _attend("attention", tensors, options, deterministic, return_attn_probs)
+    return _attend(tensors, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -124,17 +125,19 @@ def flash_attn_varlen_func(
         max_seqlen_q: a bound that rocke's kernels do not need; likewise `max_seqlen_k`.
         return_attn_probs: as there, with an lse of [heads, tokens].
         block_table: [batch, pages of a sequence]. `k` and `v` are then caches [pages, page_size,
-            kv_heads, dim], and there is no backward pass.
+            kv_heads, dim], and there is no dropout or backward pass.
     """
-    _check_dropout(dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap)
     tensors = {"q": q, "cu_seqlens_q": cu_seqlens_q, "alibi_slopes": alibi_slopes}
     if block_table is None:
         tensors |= {"k": k, "v": v, "cu_seqlens_k": cu_seqlens_k}
-        return _attend("attention", tensors, options, deterministic, return_attn_probs)
+        return _attend(tensors, options, dropout_p, deterministic, return_attn_probs)
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but a paged cache takes no dropout.")
     tensors |= {"k_cache": k, "v_cache": v, "block_table": block_table}
     tensors["seqlens_k"] = cu_seqlens_k.diff()
-    return _attend("paged_attention", tensors, options, False, return_attn_probs)
+    out, lse = _run("paged_attention", tensors, options | {"return_lse": return_attn_probs})
+    return _with_probs(out, lse) if return_attn_probs else out
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -272,13 +275,6 @@ def _run(op: str, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
     return call(op, tensors | options, *tensors.values())
 
 
-def _check_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise NotImplementedError(
-            f"dropout_p is {dropout_p}, but rocke's attention has no dropout."
-        )
-
-
 def _options(
     softmax_scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> dict[str, Any]:
@@ -313,19 +309,29 @@ def _signed(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
+def _with_probs(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return out, _signed(lse), out.new_empty(0)
+
+
 def _attend(
-    op: str, tensors: dict[str, Any], options: dict[str, Any], deterministic: bool, with_lse: bool
+    tensors: dict[str, Any],
+    options: dict[str, Any],
+    dropout_p: float,
+    deterministic: bool,
+    with_lse: bool,
 ) -> Any:
+    check_constant("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1.")
+    tensors["seeds"], options["dropout"] = new_seed(tensors["q"], dropout_p), dropout_p or None
     recorded = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in tensors.values()
     )
     if recorded and deterministic:
-        check_constant("alibi_slopes", tensors["alibi_slopes"])
-        names = ("q", "k", "v", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k")
-        out, lse = _Deterministic.apply(*(tensors.get(name) for name in names), options)
+        out, lse = _Deterministic.apply(*(tensors.get(name) for name in _TENSORS), options)
     else:
-        out, lse = _run(op, tensors, options | {"return_lse": with_lse or recorded})
-    return (out, _signed(lse), out.new_empty(0)) if with_lse else out
+        out, lse = _run("attention", tensors, options | {"return_lse": with_lse or recorded})
+    return _with_probs(out, lse) if with_lse else out
 
 
 class _Deterministic(torch.autograd.Function):  # type: ignore[misc]
@@ -334,21 +340,19 @@ class _Deterministic(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *tensors, ctx.options = arguments
-        out, lse = _run("attention", _named(*tensors), ctx.options | {"return_lse": True})
+        ctx.wanted = [name for name, needs in zip(_TENSORS, ctx.needs_input_grad) if needs]
+        out, lse = _run(
+            "attention", dict(zip(_TENSORS, tensors)), ctx.options | {"return_lse": True}
+        )
         ctx.save_for_backward(out, lse, *tensors)
         ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        given = {"dout": grad.contiguous(), "out": out, "lse": lse} | _named(*tensors)
-        dq, dk, dv = _run("attention_backward", given, ctx.options | {"deterministic": True})
-        return dq, dk, dv, None, None, None, None
-
-
-def _named(*tensors: Tensor | None) -> dict[str, Any]:
-    return dict(zip(("q", "k", "v", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k"), tensors))
+        given = dict(zip(("out", "lse", *_TENSORS), ctx.saved_tensors)) | ctx.options
+        found = gradients(grad, None, ctx.wanted, given, deterministic=True)
+        return *(found.get(name) for name in _TENSORS), None
 
 
 def _check_cache_call(

@@ -197,7 +197,9 @@ def test_refusals_name_the_argument(place):
     q, cache, cos = _random(place, (1, 1, 1, 32), (1, 8, 1, 32), (8, 16))
     zero = _integers(place, [0])
     with pytest.raises(NotImplementedError, match="dropout_p"):
-        fa.flash_attn_func(q, q, q, 0.1)
+        fa.flash_attn_varlen_func(q[0], cache, cache, zero, zero, 1, 1, 0.1, block_table=zero[None])
+    with pytest.raises(ValueError, match="dropout_p"):
+        fa.flash_attn_func(q, q, q, -0.1)
     with pytest.raises(ValueError, match="qkv has shape"):
         fa.flash_attn_qkvpacked_func(q)
     for name, options in {

@@ -101,13 +101,6 @@ def test_variable_length_attention_has_gradients(place):
     )
 
 
-def test_a_gradient_that_attention_lacks_is_refused(place):
-    q = randn(place, 1, 8, 2, 32)
-    out = rt.attention(q, q, q, bias=randn(place, 8, 8))
-    with pytest.raises(NotImplementedError, match="no gradient for bias"):
-        out.sum().backward()
-
-
 @pytest.mark.parametrize("name", ["q_factor", "k_factor", "v_factor", "k_scale", "v_scale"])
 def test_a_scale_that_attentions_backward_pass_lacks_is_refused(place, name):
     q = randn(place, 1, 8, 2, 32)

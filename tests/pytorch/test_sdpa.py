@@ -110,14 +110,13 @@ def test_autocast_narrows_and_nothing_else_does(place):
         out = sdpa(*operands)
     assert out.dtype == torch.bfloat16
     out.sum().backward()
-    with pytest.raises(NotImplementedError, match="no gradient in float32"):
-        sdpa(*operands).sum().backward()
+    assert sdpa(*operands).dtype == torch.float32
 
 
 def test_refusals_name_the_argument(place):
     q, k = _operands(place, (1, 4, 9, 32), (1, 2, 9, 32))
     for error, message, args in (
-        (NotImplementedError, "dropout_p", (q, q, q, None, 0.1)),
+        (ValueError, "dropout_p", (q, q, q, None, 1.1)),
         (ValueError, "enable_gqa", (q, k, k)),
         (TypeError, "query must be", (q.double(),) * 3),
         (TypeError, "value must be", (q, q, q.half())),

@@ -303,6 +303,41 @@ def attention_backward_error(
     return max(worst_error(got, *pair) for got, pair in zip(results, exact, strict=True))
 
 
+def _term_backward(
+    dout: Any, q: Any, k: Any, v: Any, of: str = "bias", dlse: Any = None, **options: Any
+) -> Real:
+    """The gradient and its slack, stacked."""
+    given = np.shape(options[of])
+    shape = (1, 1, 1, 1, *given, *((1, 1) if of != "bias" else ()))[-4:]
+    result = np.zeros((2, *shape))
+    for index, s in enumerate(_sequences(q, k, v, **options)):
+        gap, slack, of_row = _gaps(s, dout, dlse, q.dtype)
+        weights = s.weights
+        if of == "sinks":
+            weights = 1 - weights.sum(2, keepdims=True)
+            gap, slack = of_row, slack.max(2, keepdims=True, initial=0)
+        elif of == "alibi_slopes":
+            weights = -weights * abs(s.ahead)
+        terms = np.array([weights * gap, abs(weights) * (slack + 4 * s.drift * abs(gap))])
+        summed = tuple(axis for axis in (1, 2, 3) if shape[axis] == 1)
+        terms = terms.sum(summed, keepdims=True)
+        result[:, index % shape[0], :, : terms.shape[2], : terms.shape[3]] += terms
+    return result.reshape(2, *given)
+
+
+def attention_bias_backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> Real:
+    """The gradient of the bias, or of the argument that `of` names."""
+    gradient: Real = _term_backward(dout, q, k, v, **options)[0]
+    return gradient
+
+
+def attention_bias_backward_error(
+    result: Any, dout: Any, q: Any, k: Any, v: Any, **options: Any
+) -> float:
+    """The worst error of that gradient, as a fraction of what rounding allows."""
+    return worst_error(result, *_term_backward(dout, q, k, v, **options))
+
+
 def _scale_of(scale: Any) -> Real:
     return real(1 if scale is None else scale).reshape(-1, 1)
 
@@ -479,26 +514,39 @@ def _random_starts(batch: int, total: int, random: np.random.Generator) -> list[
     return [0, *sorted(random.integers(total + 1, size=max(batch - 1, 0))), total][: batch + 1]
 
 
-class AttentionBackward(_Uncached):
-    """Attention's gradients."""
-
-    op = "attention_backward"
-
+class _Differentiated(_Uncached):
     def inputs(self, data: Data) -> dict[str, Any]:
         arrays = super().inputs(data)
         *batch, queries, heads, _ = arrays["q"].shape
         shape = (*batch, queries, heads, self.rows("v")[1])
-        exact = lru_cache(partial(attention, **self.arguments(arrays, "deterministic")))
+        exact = lru_cache(partial(attention, **self.arguments(arrays, "deterministic", "of")))
         return arrays | {
             "dout": data.normal(shape, self.dtype),
             "out": data.made(shape, self.dtype, lambda _: exact()[0]),
             "lse": data.made((*batch, heads, queries), "f32", lambda _: exact()[1]),
         }
 
+
+class AttentionBackward(_Differentiated):
+    """Attention's gradients."""
+
+    op = "attention_backward"
+
     def error(self, arrays: Arrays) -> float:
         given = self.arguments(arrays, "lse", "deterministic")
         gradients = [given.pop(name) for name in ("dq", "dk", "dv")]
         return attention_backward_error(gradients, **given)
+
+
+class AttentionBiasBackward(_Differentiated):
+    """The gradient of attention's bias, slopes or sinks."""
+
+    op = "attention_bias_backward"
+    bias: bool = flag(True, "with a term for each query and key")
+
+    def error(self, arrays: Arrays) -> float:
+        given = self.arguments(arrays, "lse")
+        return attention_bias_backward_error(given.pop("gradient"), **given)
 
 
 class _Cached(_Heads):
@@ -604,6 +652,9 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
         yield kind(heads=1, seqlen=70, head_dim=192, v_head_dim=128)
         yield small.replace(batch=3, seqlen=70, head_dim=64, ragged=True, alibi=True)
         yield small.replace(head_dim=64, causal=False, sparsity=0.5, bias=True)
+    dropping = {"batch": 2, "heads": 2, "seqlen": 70, "head_dim": 64, "dropout": 0.2}
+    yield from (kind(**dropping) for kind in (Attention, AttentionBackward, AttentionBiasBackward))
+    yield AttentionBiasBackward(heads=2, seqlen=40, head_dim=32, sinks=True, of="sinks")
     decode = PagedAttention(batch=3, heads=8, kv_heads=2, seqlen=700, dtype="bf16", causal=True)
     yield from (decode, decode.replace(cache_dtype="fp8e4m3", page_size=5, seqlen_q=3))
     yield decode.replace(seqlen=100, seqlen_q=70, head_dim=64, bias=True, sinks=True)

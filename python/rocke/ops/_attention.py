@@ -221,6 +221,49 @@ def attention_backward(
     return run("attention_backward", locals())
 
 
+def attention_bias_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    of: str = "bias",
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: int | tuple[int, int] | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    key_ranges: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array = 0,
+    offset: int | Array = 0,
+    dlse: Array | None = None,
+    gradient: Array | None = None,
+    **how: Unpack[Launch],
+) -> Array:
+    """The gradient of `attention`'s bias, in the bias's own shape and type.
+
+    It is summed over the axes that the bias is broadcast along, in a fixed order, and no larger
+    tensor of scores is stored. The other arguments are those of `attention_backward`.
+
+    Args:
+        of: "bias", or "alibi_slopes" or "sinks" for the gradient of that argument.
+        gradient: where it goes.
+    """
+    window = _sides(window)
+    seed, seeds = _counter(seed, dropout)
+    offset, offsets = _counter(offset, dropout)
+    return run("attention_bias_backward", locals())
+
+
 def append_kv(
     k: Array,
     v: Array,

@@ -14,14 +14,12 @@ _WIDEST_HEAD, _WIDEST_WITH_GRADIENT = 576, 256
 
 
 def needs_pytorch(query: Tensor, key: Tensor, value: Tensor, *others: Tensor | None) -> bool:
-    """`others` are the sinks, which have a gradient, and then the biases, which have none."""
+    """`others` are the sinks and the biases."""
     cast, widest = autocasting(query), max(query.shape[-1], value.shape[-1])
     if query.dtype not in FLOATS or not (cast or query.dtype == key.dtype == value.dtype):
         return True
-    if not records_gradient(query, key, value, *others):
-        return bool(widest > _WIDEST_HEAD)
-    wide = query.dtype == torch.float32 and not cast
-    return wide or widest > _WIDEST_WITH_GRADIENT or records_gradient(*others[1:])
+    recorded = records_gradient(query, key, value, *others)
+    return bool(widest > (_WIDEST_WITH_GRADIENT if recorded else _WIDEST_HEAD))
 
 
 def plain_attention(

@@ -31,14 +31,13 @@ def scaled_dot_product_attention(
         value: as `key`, with a head size of its own.
         attn_mask: broadcast to [..., heads, queries, keys] and added. If boolean, False hides a
             key. It may also come from `torch.nn.attention.bias`.
-        dropout_p: must be 0.
+        dropout_p: the chance that a weight is dropped. It follows `torch.manual_seed`, but drops
+            other weights than PyTorch's kernels would.
         is_causal: query i sees keys 0 to i, whatever the two lengths are.
         enable_gqa: the heads of `key` and `value` need only divide those of `query`.
     """
-    if dropout_p != 0:
-        raise NotImplementedError(
-            f"dropout_p is {dropout_p}, but rocke's attention has no dropout."
-        )
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1.")
     query, key, value = autocast(query, key, value)
     _check_operands(query, key, value)
     queries, keys = query.shape[-2], key.shape[-2]
@@ -71,6 +70,7 @@ def scaled_dot_product_attention(
         window=window,
         scale=scale,
         bias=mask,
+        dropout=dropout_p,
     ).transpose(1, 2)
     return out if rank == 4 else out.contiguous().view(shape)
 

@@ -47,9 +47,10 @@ Value trade_halves(Value word, Value lane, LaneBit bit) {
   const Value lower = equal(lane & bit.lane, 0);
   const int64_t first_halves = 0xFFFFFFFF / ((int64_t{1} << bit.distance) + 1);
   const Value own = select(lower, lane.builder->integer(first_halves), 0xFFFFFFFF - first_halves);
-  const Value turn = select(lower, lane.builder->integer(bit.distance), 32 - bit.distance);
-  const Value other = exchange(word, bit.lane);
-  const Value turned = other << turn | other >> (32 - turn);
+  const Value turn = select(lower, lane.builder->integer(32 - bit.distance), bit.distance);
+  // A shift of two copies is one instruction.
+  const Value twice = bitcast(splat(exchange(word, bit.lane), 2), DType::I64);
+  const Value turned = convert(twice >> convert(turn & 31, DType::I64), DType::I32);
   return ((word ^ turned) & own) ^ turned;
 }
 

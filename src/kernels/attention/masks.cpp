@@ -139,7 +139,21 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
   unit_ = plain_ && !deferred_ ? scale_ : scale_.builder->real(1);
 }
 
-Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) const {
+Tile Logits::terms(const Layout& scores, const Elements& elements) const {
+  const Value zero = scale_.builder->real(0);
+  return each_element(Tile::filled(scores, zero, 1), [&](Value, Coord at) {
+    const auto [query, head, key] = elements(at);
+    const BiasIndex row(a_, sequence_, Side::Queries, query);
+    const BiasIndex column(a_, sequence_, Side::Keys, key);
+    Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});
+    term = term.type() == DType::I1 ? select(term, zero, kHidden) : convert(term, DType::F32);
+    if (!row.covered) return term;
+    return select(row.covered & column.covered, term, std::numeric_limits<double>::quiet_NaN());
+  });
+}
+
+Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes,
+                   const Tile& bias) const {
   Tile logits = scores.rearranged(scores.layout(), 1);
   if (plain_) return logits;
   // What multiplies the scores of each row, by the row's offset.
@@ -168,6 +182,7 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes) c
       x = x - slope * ir::magnitude(distance);
     }
     if (!a_[Role::Bias] || spec_.bias_by_key) return x;
+    if (!bias.chunks().empty()) return with_bias(x, bias.slots(bias.layout().slot_at(at), 1));
     const BiasIndex row(a_, sequence_, Side::Queries, query);
     const BiasIndex column(a_, sequence_, Side::Keys, key);
     const Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});

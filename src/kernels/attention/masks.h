@@ -86,9 +86,12 @@ class Logits {
   // What q must be multiplied by first, if anything. It is a power of two, which takes over part of
   // an extreme scale of an 8-bit cache: without that, q k' could leave the range of f32.
   Value query_factor() const { return query_factor_; }
-  // `slopes` gets the softcap's derivative, if there is one.
-  tile::Tile apply(const tile::Tile& scores, const Elements& elements,
-                   tile::Tile* slopes = nullptr) const;
+  // The bias in f32, with 0 and -inf for a boolean one.
+  tile::Tile terms(const tile::Layout& scores, const Elements& elements) const;
+  // `slopes` gets the softcap's derivative, if there is one. `bias` is what terms() gave, if that
+  // was asked earlier.
+  tile::Tile apply(const tile::Tile& scores, const Elements& elements, tile::Tile* slopes = nullptr,
+                   const tile::Tile& bias = {}) const;
   tile::Tile hide_blocks(const tile::Tile& scores, const Elements& elements) const;
 
  private:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from rocke.torch._attention import SEEDS
+from rocke.torch._fusion.gradients import needs_gradient
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.masks import Mask
 from rocke.torch._fusion.nodes import (
@@ -25,6 +27,7 @@ from rocke.torch._fusion.nodes import (
     is_tensor,
     keeps_rows,
     kind,
+    name_of,
     number,
     only_user,
     operands,
@@ -36,6 +39,7 @@ from rocke.torch._fusion.nodes import (
     source,
     uncast,
     unwidened,
+    value,
 )
 
 _KERNELS = [
@@ -47,6 +51,8 @@ _KERNELS = [
         "cudnn_attention",
     )
 ]
+_DRAWING = ["div", "bernoulli", "empty_like"]
+_NOISE = {*_DRAWING, "div_", "bernoulli_", "alias"}
 _SWAPPED = (0, 2, 1, 3)
 _ABSORBING = -1e30  # from here down, adding a score changes nothing
 
@@ -59,8 +65,8 @@ def _fused_kernel(graph: Graph, node: Node) -> None:
     found = arguments(node)
     q, k, v = found["query"], found["key"], found["value"]
     bias, scale = found.get("attn_mask") or found.get("attn_bias"), found["scale"]
-    if number(found["dropout_p"]) != 0:
-        raise Left("it has dropout")
+    if (dropout := number(found["dropout_p"])) is None:
+        raise Left("its dropout is not a constant")
     if not result(node) or len(node.users) > 1:
         raise Left("its log-sum-exp is used")
     if scale is not None and (scale := number(scale)) is None:
@@ -76,16 +82,31 @@ def _fused_kernel(graph: Graph, node: Node) -> None:
         raise Left("it is causal from the first key, and its lengths differ")
     if bias is not None:
         mask.add(bias, finite_too=False)
-    graph.replace(result(node), _attend(graph, q, k, v, mask, scale=scale and float(scale)))
+    new = _attend(graph, q, k, v, mask, dropout, scale=scale and float(scale))
+    graph.replace(result(node), new)
+    _erase_draws(graph, [node])
 
 
-def _attend(graph: Graph, q: Node, k: Node, v: Node, mask: Mask, **keywords: Any) -> Node:
+def _erase_draws(graph: Graph, nodes: list[Node]) -> None:
+    """A graph keeps what draws random numbers, even with no user."""
+    for node in nodes:
+        if not node._erased:
+            graph.erase(node)
+
+
+def _attend(
+    graph: Graph, q: Node, k: Node, v: Node, mask: Mask, dropout: float, **keywords: Any
+) -> Node:
     """With the axes [batch, heads, tokens, dim]."""
     shared = [_unrepeated(each) for each in (k, v)]
     if equal(shape(shared[0])[1], shape(shared[1])[1]):
         k, v = shared
     q, k, v = (graph.permute(source(each), _SWAPPED) for each in (q, k, v))
-    new = graph.op("attention", q=q, k=k, v=v, **mask.keywords(graph), **keywords)
+    keywords |= mask.keywords(graph)
+    new = graph.op("attention", q=q, k=k, v=v, dropout=float(dropout) or None, **keywords)
+    if dropout:  # only now that nothing can refuse the call, since a draw would stay in the graph
+        seed = graph.insert(aten.randint.default, (SEEDS, [1]), {"device": value(q).device})
+        new = graph.changed(new, seeds=seed)
     return graph.permute(graph.item(new), _SWAPPED)
 
 
@@ -122,7 +143,8 @@ def _written_out(graph: Graph, node: Node) -> None:
         if not _drops_last(only_user(weights)) or (kept and kept[1]):
             return
         weights = only_user(weights)
-    weights = after(weights, is_cast, lambda each: is_reshape(each) and keeps_rows(each))
+    weights, dropout, draws = _past_dropout(after(weights, is_cast, _regroups_rows))
+    weights = after(weights, is_cast, _regroups_rows)
     second = only_user(weights)
     if kind(second) != "bmm" or second.args[0] is not weights:
         if any(kind(each) == "bmm" for each in weights.users):
@@ -163,13 +185,48 @@ def _written_out(graph: Graph, node: Node) -> None:
             shape(narrow[0]), shape(q)
         ):
             q, k, v = narrow if equal(shape(narrow[1])[1], shape(narrow[2])[1]) else (q, k, v)
+        if mask.live_rows is not None:
+            q = graph.call(aten.where.ScalarOther, mask.live_rows, q, 0)
         if sinks is not None:
             sinks = graph.reshape(sinks, sizes[1:2])
-        new = _attend(graph, q, k, v, mask, scale=scale * by_q * by_k, softcap=softcap, sinks=sinks)
+        new = _attend(
+            graph, q, k, v, mask, dropout, scale=scale * by_q * by_k, softcap=softcap, sinks=sinks
+        )
         end = after(
             second, lambda each: is_reshape(each) and not equal(shape(each.args[0]), shape(new))
         )
         graph.replace(end, new)
+    _erase_draws(graph, draws)
+
+
+def _regroups_rows(node: Any) -> bool:
+    return is_reshape(node) and keeps_rows(node)
+
+
+def _past_dropout(weights: Node) -> tuple[Node, float, list[Node]]:
+    """The weights after any dropout, its rate, and the nodes that draw its mask, last first."""
+    user = only_user(weights)
+    if (found := operands(user, "native_dropout")) and found[2] is not False:
+        rate = number(found[1])
+        if rate is not None and result(user) and len(user.users) == 1:
+            return result(user), rate, [user]
+    # On the host it is weights * empty_like(weights).bernoulli_(1 - rate).div_(1 - rate).
+    for x, noise in (pair for each in weights.users for pair in either(each, "mul")):
+        steps = []
+        while isinstance(noise, Node) and name_of(noise) in _NOISE and len(noise.users) == 1:
+            steps.append(noise)
+            noise = noise.args[0]
+        named = {name_of(each).rstrip("_"): each for each in steps if name_of(each) != "alias"}
+        if x is not weights or noise is not weights or len(weights.users) != 2:
+            continue
+        if [name_of(each).rstrip("_") for each in steps if name_of(each) != "alias"] != _DRAWING:
+            continue
+        chance, divisor = (
+            list(arguments(named[name]).values())[1:] for name in ("bernoulli", "div")
+        )
+        if type(chance[0]) is float and chance == [*divisor, None] and dtype(steps[0]) == dtype(x):
+            return only_user(steps[0]), 1 - chance[0], steps
+    return weights, 0.0, []
 
 
 def _biased_product(scores: Any) -> list[Any]:
@@ -240,6 +297,11 @@ def _without_masks(graph: Graph, scores: Any, mask: Mask, has_sinks: bool) -> An
         elif not mask.hide_unless(seen, score, masked, has_sinks and not mask.has_parts):
             if score > _ABSORBING or masked is not parts[-1][0] or count > len(parts):
                 raise Left("its mask may give all of a row the same finite score")
+            if needs_gradient(masked):
+                # The scores that it replaces have no gradient. Nor has a query of zeros.
+                if count > 1 or not shape(seen):
+                    raise Left("its masks may leave a row only scores that have no gradient")
+                mask.live_rows = graph.call(aten.any.dim, seen, -1, True)
             bias = graph.call(aten.full_like.default, seen, score, dtype=dtype(masked))
             mask.terms.append(graph.call(aten.masked_fill.Scalar, bias, seen, 0))
     return scores

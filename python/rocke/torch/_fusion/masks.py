@@ -46,6 +46,7 @@ class Mask:
     highest: int | None = None
     conditions: list[Node] = field(default_factory=list)
     terms: list[Node] = field(default_factory=list)  # that are added to the scores
+    live_rows: Node | None = None  # a column that is False where all of a row's scores are replaced
 
     def add(self, bias: Node, finite_too: bool) -> None:
         """A bias. With `finite_too`, a row that is all very negative may give zeros."""
