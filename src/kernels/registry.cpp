@@ -45,6 +45,7 @@ namespace rocke {
   OP(fused_moe_forward) \
   OP(fused_moe_backward) \
   OP(gated_delta_rule_backward) \
+  OP(attention_bias_backward) \
   OP(elementwise) OP(cast) OP(permute)
 // clang-format on
 
