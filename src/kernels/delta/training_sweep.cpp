@@ -36,6 +36,9 @@ constexpr int kFirstGroupBarrier = 4;
 
 Shape sweep_block(const TrainingSpec& spec) { return {spec.waves * kWaveValues, spec.chunk}; }
 
+// TMA moves rows in eights. Elsewhere LDS has no room for one that is not read.
+int swept_rows(const Target& target) { return target.has(Feature::Tma) ? kSweepRows : kRowSum; }
+
 // Going backward, the products read H, P and q along their other axis.
 PipelinePlan sweep_pipeline(const TrainingSpec& spec, const Target& target, Sweep sweep) {
   const Shape block = sweep_block(spec);
@@ -44,7 +47,7 @@ PipelinePlan sweep_pipeline(const TrainingSpec& spec, const Target& target, Swee
   const Stream square{{spec.chunk, spec.chunk}, spec.dtype, {inner, 8}, mma.b()};
   std::vector<Stream> streams = {
       square,
-      {{kSweepRows, spec.chunk}, DType::F32, {1, 4}, mma.c().collapsed(0)},
+      {{swept_rows(target), spec.chunk}, DType::F32, {1, 4}, mma.c().collapsed(0)},
       {{spec.chunk, spec.keys}, spec.dtype, {1, 8}, mma.b()},
       {block, spec.dtype, {0, 8}, mma.c()},
       {on_axis(inner, spec.keys, spec.chunk), spec.dtype, {inner, 8}, mma.b()},
@@ -113,7 +116,7 @@ class SweepKernel {
     if (stream == kGiven) return of_values(reverse() ? "dout" : "v", chunk);
     if (stream == kFactorRows)
       return o_.of_chunk("factors", head_, chunk, {b_.integer(kChunkRows), b_.integer(size_)},
-                         {o_.zero, o_.zero}, {kSweepRows, size_});
+                         {o_.zero, o_.zero}, {swept_rows(team_.target()), size_});
     const Window made =
         stream == kSolved || stream == kPairs
             ? o_.of_chunk("matrices", head_, chunk,
