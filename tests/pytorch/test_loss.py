@@ -16,8 +16,8 @@ from helpers.autograd import assert_near  # noqa: E402
 from rocke.torch import linear_cross_entropy  # noqa: E402
 
 
-def plain(x, weight, target, bias=None, softcap=None, **keywords):
-    logits = functional.linear(x, weight, bias)
+def plain(x, weight, target, bias=None, softcap=None, logit_scale=1, **keywords):
+    logits = functional.linear(x, weight, bias) * logit_scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     flat = functional.cross_entropy(logits.flatten(0, -2), target.long().flatten(), **keywords)
@@ -52,8 +52,8 @@ def assert_gradients(function, leaves, factor=0.37, roundings=4):
     ("dtype", "keywords"),
     [
         (torch.bfloat16, {}),
-        (torch.float16, {"reduction": "sum", "softcap": 2.0}),
-        (torch.float32, {"reduction": "none", "label_smoothing": 0.2}),
+        (torch.float16, {"reduction": "sum", "softcap": 2.0, "logit_scale": 1.5}),
+        (torch.float32, {"reduction": "none", "label_smoothing": 0.2, "logit_scale": 0.7}),
     ],
 )
 def test_the_gradients_are_those_of_float64(place, dtype, keywords):

@@ -26,8 +26,11 @@ class _Loss:
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         softcap: float | None = None,
+        logit_scale: float = 1.0,
+        tf32: bool = False,
     ) -> None:
         self._limits = ml_dtypes.finfo(np.asarray(x).dtype)
+        self._product_slack = 2.0**-9 if tf32 else 0
         self._shape, self._reduction = np.shape(target), reduction
         target = np.asarray(target).reshape(-1)
         self._weight, self._x = real(weight), real(x).reshape(len(target), np.shape(x)[-1])
@@ -42,12 +45,13 @@ class _Loss:
 
         logits = self._x @ self._weight.T + (0 if bias is None else real(bias))
         slack = self._sum_slack(abs(self._x), abs(self._weight.T)) + self._rounding(logits)
-        self._slope = np.ones_like(logits)
+        logits, slack = logits * logit_scale, slack * logit_scale
+        self._slope = np.full_like(logits, logit_scale)
         self._slope_slack = np.zeros_like(logits)
         if softcap is not None:
             logits = softcap * np.tanh(logits / softcap)
-            self._slope -= (logits / softcap) ** 2
-            self._slope_slack += slack / softcap + 3e-6
+            self._slope *= 1 - (logits / softcap) ** 2
+            self._slope_slack += logit_scale * (slack / softcap + 3e-6)
             slack += 2e-6 * abs(logits)
         logits -= logits.max(1, keepdims=True)
         self._logs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
@@ -66,7 +70,7 @@ class _Loss:
         chances, counted = np.exp(self._logs), self._counted[:, None]
         of_logits = np.where(counted, scale * (chances - self._wanted) * self._slope, 0)
         slack = chances * np.expm1(self._log_slack) + 4 * ULP * self._wanted
-        slack += (abs(chances - self._wanted) + slack) * self._slope_slack
+        slack = slack * self._slope + (abs(chances - self._wanted) + slack) * self._slope_slack
         slack = np.where(counted, abs(scale) * slack + self._rounding(of_logits), 0)
 
         def product(a: Real, a_slack: Real, b: Real, roundings: int = 0) -> tuple[Real, Real]:
@@ -91,9 +95,8 @@ class _Loss:
         relative = np.nan_to_num(abs(values), posinf=0) * float(self._limits.eps) / 2
         return real(relative + float(self._limits.smallest_subnormal))
 
-    @staticmethod
-    def _sum_slack(a: Real, b: Real) -> Real:
-        return real((8 + a.shape[1] ** 0.5) * ULP * (a @ b))
+    def _sum_slack(self, a: Real, b: Real) -> Real:
+        return real(((8 + a.shape[1] ** 0.5) * ULP + self._product_slack) * (a @ b))
 
 
 def linear_cross_entropy(x: Any, weight: Any, target: Any, **keywords: Any) -> Real:

@@ -18,6 +18,8 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
+    tf32: bool = False,
     loss: Array | None = None,
     **how: Unpack[Launch],
 ) -> Array:
@@ -34,6 +36,8 @@ def linear_cross_entropy(
         reduction: "mean", "sum", or "none" for a loss for each token. The mean of none is NaN.
         label_smoothing: the share of each target that is spread over the whole vocabulary.
         softcap: the logits become softcap * tanh(logits / softcap).
+        logit_scale: multiplies the logits, before any cap.
+        tf32: lets the products round float32 operands to 11 bits, as in `gemm`.
         loss: where the result goes.
     """
     return run("linear_cross_entropy", locals())
@@ -50,6 +54,8 @@ def linear_cross_entropy_backward(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
+    tf32: bool = False,
     frozen_x: bool = False,
     frozen_weight: bool = False,
     frozen_bias: bool = False,

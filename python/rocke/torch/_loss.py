@@ -10,8 +10,8 @@ from rocke.torch._library import autocast, check_constant, unobserved
 from rocke.torch._operations import call, gradient, when_recording
 
 _DIFFERENTIABLE = ("x", "weight", "bias")
-_OPTIONS = ("ignore_index", "reduction", "label_smoothing", "softcap")
-_HOW = ("batch_invariant", "codegen", "host_device")
+_OPTIONS = ("ignore_index", "reduction", "label_smoothing", "softcap", "logit_scale")
+_HOW = ("tf32", "batch_invariant", "codegen", "host_device")
 
 
 def linear_cross_entropy(
@@ -24,6 +24,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
 ) -> Tensor:
     """cross_entropy(linear(x, weight, bias).float(), target), without storing the logits whole.
 
@@ -32,13 +33,16 @@ def linear_cross_entropy(
         reduction: "mean", "sum" or "none". With the first two, the gradients are computed along
             with the loss, so use torch.no_grad() if there will be no backward pass.
         softcap: the logits become softcap * tanh(logits / softcap).
+        logit_scale: multiplies the logits, before any cap.
     """
     check_constant("label_smoothing", label_smoothing)
     check_constant("softcap", softcap)
+    check_constant("logit_scale", logit_scale)
     x, weight, bias = autocast(x, weight, bias)
     arguments = {
         "x": x, "weight": weight, "target": target, "bias": bias, "ignore_index": ignore_index,
         "reduction": reduction, "label_smoothing": label_smoothing, "softcap": softcap,
+        "logit_scale": logit_scale,
     }  # fmt: skip
     return call("linear_cross_entropy", arguments, x, weight, target, bias)
 
@@ -70,6 +74,8 @@ def _backward(
     reduction: str | None,
     label_smoothing: float | None,
     softcap: float | None,
+    logit_scale: float | None,
+    tf32: bool | None,
     batch_invariant: bool | None,
 ) -> dict[str, Tensor]:
     _, *gradients = torch.ops.rocke.linear_cross_entropy_backward.default(
@@ -82,6 +88,8 @@ def _backward(
         reduction=reduction,
         label_smoothing=label_smoothing,
         softcap=softcap,
+        logit_scale=logit_scale,
+        tf32=tf32,
         batch_invariant=batch_invariant,
         **{f"frozen_{name}": name not in wanted for name in _DIFFERENTIABLE},
     )

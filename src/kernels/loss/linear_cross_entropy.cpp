@@ -62,11 +62,14 @@ LossRule loss_rule(const Call& call) {
   LossRule rule{call.get<int64_t>("ignore_index", -100), call.get<double>("label_smoothing")};
   if (!(rule.smoothing >= 0 && rule.smoothing <= 1))
     fail("label_smoothing is {}, but must be from 0 to 1.", rule.smoothing);
-  if (!call.has("softcap")) return rule;
-  const auto cap = call.get<double>("softcap");
-  if (!(cap >= FLT_MIN && cap <= FLT_MAX))
-    fail("softcap is {}, but must be positive and finite. Leave it out for no cap.", cap);
-  rule.softcap = cap;
+  const auto positive = [&](std::string_view option) {
+    const double number = call.get(option, 1.0);
+    if (!(number >= FLT_MIN && number <= FLT_MAX))
+      fail("{} is {}, but must be positive and finite, or else left out.", option, number);
+    return number;
+  };
+  rule.logit_scale = positive("logit_scale");
+  if (call.has("softcap")) rule.softcap = positive("softcap");
   return rule;
 }
 
@@ -77,6 +80,8 @@ void check_loss(Call& call) {
   if (weight.dtype != x.dtype)
     fail<TypeError>("x holds {}, but weight holds {}.", numpy_name(x.dtype),
                     numpy_name(weight.dtype));
+  if (call.get<bool>("tf32") && x.dtype != DType::F32)
+    fail<TypeError>("tf32 is a way to multiply float32, not {}.", numpy_name(x.dtype));
   if (x.rank() == 0 || x.size(-1) != weight.size(1))
     fail(
         "x has shape {} and weight has shape {}, but they must be [..., hidden] and [vocabulary, "
@@ -173,11 +178,11 @@ class LossWalk {
     if (call_.has("dloss"))
       scale_.dloss =
           reduction_ == LossReduction::None ? input("dloss") : stretched(call_["dloss"], {tokens_});
-    if (lifts) scale_.factor = kFloat16Lift;
+    scale_.factor = lifts ? kFloat16Lift : rule_.logit_scale;
     if (mean || lifts) {
       const TensorArg divisor = planner_.workspace(DType::F32, {});
-      add_target_count(planner_, rule_, mean ? target_ : narrowed(target_, 0, 0, 0), scale_.factor,
-                       divisor);
+      add_target_count(planner_, rule_, mean ? target_ : narrowed(target_, 0, 0, 0),
+                       scale_.factor / rule_.logit_scale, divisor);
       (lifts ? late_divisor_ : scale_.divisor) = divisor;
     }
     if (call_.has("dx")) dx_ = result("dx");
@@ -197,6 +202,7 @@ class LossWalk {
     product.set("a", a);
     product.set("b", b);
     product.set("out", out);
+    if (call_.get<bool>("tf32")) product.set_option("tf32", true);
     if (adds) product.set_option("beta", 1.0);
     for (const auto& [port, tensor] : more)
       if (tensor) product.set(port, *tensor);
@@ -374,6 +380,8 @@ Operation linear_cross_entropy_operation() {
                       {"reduction", Text},
                       {"label_smoothing", Real},
                       {"softcap", Real},
+                      {"logit_scale", Real},
+                      {"tf32", Flag},
                       kBatchInvariant},
           .check = check_loss,
           .candidates = loss_candidates,

@@ -1,4 +1,4 @@
-// With z a token's logits after the soft cap, t its target, e the smoothing and V the vocabulary:
+// With z a token's logits after scale and cap, t its target, e the smoothing and V the vocabulary:
 //
 //   loss        = log sum exp z - (1 - e) z[t] - e mean z
 //   gradient[j] = scale (softmax(z)[j] - (1 - e) [j = t] - e / V) slope of the cap at j
@@ -47,7 +47,10 @@ class TokenLoss {
 
   // A logit under the cap, as a fraction of it.
   Value fraction(Value x) const { return ir::tanh(x * spread(rows_.number("inverse_cap"), x)); }
-  Value capped(Value x) const { return caps_ ? fraction(x) * spread(rows_.number("cap"), x) : x; }
+  Value capped(Value x) const {
+    if (caps_) return fraction(x) * spread(rows_.number("cap"), x);
+    return rows_.has("logit_scale") ? x * spread(rows_.number("logit_scale"), x) : x;
+  }
 
   // Each thread sums under its own largest so far. That is never -inf, which would give NaN.
   void summarize() {
@@ -174,7 +177,9 @@ RowJob token_loss_job(const LossRule& rule, const TensorArg& logits, const Tenso
   if (rule.smoothing > 0) job.add_real("smoothing", rule.smoothing);
   if (rule.softcap) {
     job.add_real("cap", *rule.softcap);
-    job.add_real("inverse_cap", 1 / *rule.softcap);
+    job.add_real("inverse_cap", rule.logit_scale / *rule.softcap);
+  } else if (rule.logit_scale != 1) {
+    job.add_real("logit_scale", rule.logit_scale);
   }
   return job;
 }

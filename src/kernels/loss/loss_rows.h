@@ -8,6 +8,7 @@ namespace rocke {
 struct LossRule {
   int64_t ignore_index = -100;
   double smoothing = 0;
+  double logit_scale = 1;  // comes before the cap
   std::optional<double> softcap;
 };
 
@@ -15,7 +16,8 @@ struct LossRule {
 RowJob token_loss_job(const LossRule& rule, const TensorArg& logits, const TensorArg& target,
                       const TensorArg& losses);
 
-// What a token's gradient is multiplied by: factor * dloss[token] / divisor.
+// What a token's gradient is multiplied by: factor * dloss[token] / divisor. The logits' own scale
+// is left to the factor.
 struct GradientScale {
   double factor = 1;
   std::optional<TensorArg> dloss, divisor;
