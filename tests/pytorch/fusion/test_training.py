@@ -95,7 +95,7 @@ def _clipped(x, w):
 
 @pytest.mark.filterwarnings("ignore:rocke leaves a whole graph")  # as it does in some releases
 def test_a_hook_on_a_tensor_runs(place):
-    trained(_hooked, *learned(place, (8, 16), (16, 16), dtype=torch.float32))
+    Compiled(_hooked).check_gradients(*learned(place, (8, 16), (16, 16), dtype=torch.float32))
 
 
 def test_a_graph_that_a_trace_would_change_stays_pytorchs_and_says_so(place):
