@@ -1,12 +1,10 @@
 """Matrix products."""
 
-import math
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rocke.torch._activations import before_activation
 from rocke.torch._gradients import Gradient, Wanted, summed
@@ -52,7 +50,7 @@ def linear(
     return gemm(x, weight.t(), bias=bias, activation=activation)
 
 
-_KEPT_WITH = {"a", "b", "b1", "bias", "bias1", "alpha", "activation"}
+_KEPT_WITH = {"a", "b", "b1", "bias", "bias1", "alpha", "activation", "tf32"}
 
 
 @when_recording("gemm")
@@ -104,13 +102,14 @@ def _backward_from_preactivation(
     b1: Tensor | None,
     alpha: float | None,
     activation: str,
+    tf32: bool | None,
 ) -> dict[str, Tensor]:
     grad = grad_preactivation
     if grad_out is not None:
         op = torch.ops.rocke.activation_backward.default
         through = op(grad_out, preactivation, function=activation)[0]
         grad = through if grad is None else grad + through
-    return _through_product(grad, a.dtype, wanted, a, (b, b1), {"alpha": alpha})
+    return _through_product(grad, a.dtype, wanted, a, (b, b1), {"alpha": alpha, "tf32": tf32})
 
 
 def matrix_gradient(grad: Tensor, a: Tensor, wide: bool, b: Tensor, **how: Any) -> Tensor:
@@ -161,12 +160,5 @@ def _input_gradient(
     grad: Tensor, b: Tensor, wide: bool, others: list[Tensor], **how: Any
 ) -> Tensor:
     """grad @ cat((b, *others), -1).mT"""
-    matrices = [each.to(b.dtype).mT for each in (b, *others)]
-    # To copy the matrices together moves fewer bytes than to add to the result once for each.
-    rows = math.prod(grad.shape[:-1])
-    if others and not statically_known_true(rows * len(others) <= grad.shape[-1]):
-        matrices = [torch.cat(matrices, -2)]
-    total = None
-    for piece, matrix in zip(grad.split([each.shape[-2] for each in matrices], -1), matrices):
-        total = _product(piece, matrix, wide, residual=total, **how)
-    return total
+    below = {f"b_below{index}": each.to(b.dtype).mT for index, each in enumerate(others, 1)}
+    return _product(grad, b.mT, wide, **below, **how)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rocke._invoke import invoke, with_outputs
 from rocke.torch._gemm import matrix_gradient
 from rocke.torch._gradients import Wanted, summed
-from rocke.torch._library import Backward, autocast, define
+from rocke.torch._library import Backward, autocast, define, device_for
 from rocke.torch._operations import call, results_of
 
 GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -66,24 +67,28 @@ def mlp(
 
 
 def _backward(
-    grad_out: Tensor, wanted: Wanted, preactivation: Tensor, b: Tensor, activation: str
+    grad_out: Tensor,
+    wanted: Wanted,
+    preactivation: Tensor,
+    b: Tensor,
+    activation: str,
+    tf32: bool | None,
 ) -> dict[str, Tensor]:
     found, grad = summed(wanted, bias=grad_out, residual=grad_out), grad_out.contiguous()
     found["preactivation"], a = torch.ops.rocke.gemm_activation_backward.default(
-        grad, b.mT, preactivation, activation=activation, return_activated="b" in wanted
+        grad, b.mT, preactivation, activation=activation, tf32=tf32, return_activated="b" in wanted
     )
     if "b" in wanted:
-        found["b"] = matrix_gradient(grad, a, False, b)
+        found["b"] = matrix_gradient(grad, a, False, b, tf32=tf32)
     return found
 
 
 def _as_gemm(given: dict[str, Any]) -> dict[str, Any]:
-    return {key: given.get(key) for key in ("a", "b", "bias", "residual")}
+    return {key: given.get(key) for key in ("a", "b", "bias", "residual", "tf32")}
 
 
 def _run(given: dict[str, Any]) -> list[Tensor]:
-    arguments = _as_gemm(given)
-    return [call("gemm", arguments, *arguments.values())]
+    return [invoke(with_outputs("gemm")[0], _as_gemm(given), device_for(given["a"]))["out"]]
 
 
 # gemm, where `a` is the activation of `preactivation`, to which its gradient goes.
@@ -91,7 +96,7 @@ _down = define(
     "rocke::mlp_down",
     [
         *("Tensor a", "Tensor preactivation", "Tensor b"),
-        *("Tensor? bias=None", "Tensor? residual=None", "*", "str activation"),
+        *("Tensor? bias=None", "Tensor? residual=None", "*", "str activation", "bool? tf32=None"),
     ],
     1,
     _run,
@@ -99,7 +104,7 @@ _down = define(
     Backward(
         "rocke::mlp_down",
         _backward,
-        ("a", "preactivation", "b", "bias", "residual", "activation"),
+        ("a", "preactivation", "b", "bias", "residual", "activation", "tf32"),
         ("out",),
         regardless=("a", "bias", "residual"),
     ),

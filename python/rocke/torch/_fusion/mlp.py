@@ -18,8 +18,8 @@ from rocke.torch._fusion.nodes import (
     shape,
 )
 
-_FIRST = {"a", "b", "b1", "bias", "bias1", "alpha", "activation"}
-_SECOND = {"a", "b", "bias", "residual"}
+_FIRST = {"a", "b", "b1", "bias", "bias1", "alpha", "activation", "tf32"}
+_SECOND = {"a", "b", "bias", "residual", "tf32"}
 
 
 def mlps(graph: Graph) -> None:
