@@ -17,6 +17,8 @@ PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _libraries: list[torch.library.Library] = []  # an op lasts as long as its library
 _host_device: Device | None = None
 
+Unread = Callable[[dict[str, Any]], Collection[str]]
+
 
 @contextmanager
 def host_device(device: str | Device | None) -> Iterator[None]:
@@ -62,6 +64,8 @@ class Backward:
         regardless: the arguments that may be given although the function does not take them. With
             any other, backward is refused, and an unused output's gradient is None. By default any
             may be given, and that gradient is zeros.
+        unread: is given the call's arguments and outputs by name, and lists those that the function
+            can do without for this call. They are not saved, and it gets None for them.
     """
 
     def __init__(
@@ -71,7 +75,9 @@ class Backward:
         arguments: Sequence[str],
         outputs: Sequence[str],
         regardless: Collection[str] | None = None,
+        unread: Unread | None = None,
     ) -> None:
+        self._unread = unread
         self._op, self._arguments, self._outputs = op, arguments, outputs
         self._grads = [f"grad_{name}" for name in outputs]
         read = [name for name in arguments if name not in (regardless or ())]
@@ -86,7 +92,10 @@ class Backward:
         ctx.uncovered = [name for name in self._uncovered if given.get(name) is not None]
         ctx.set_materialize_grads(self._zeros)
         results = zip(self._outputs, output if isinstance(output, tuple) else (output,))
-        ctx.others = self._function.select({"wanted": ctx.wanted, **given, **dict(results)})
+        values = {"wanted": ctx.wanted, **given, **dict(results)}
+        if self._unread is not None:
+            values |= dict.fromkeys(self._unread(values))
+        ctx.others = self._function.select(values)
         ctx.tensors = [name for name, value in ctx.others.items() if isinstance(value, Tensor)]
         ctx.save_for_backward(*map(ctx.others.pop, ctx.tensors))
 

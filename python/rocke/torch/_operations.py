@@ -15,7 +15,7 @@ from torch import Tensor
 from rocke import _native, devices
 from rocke._arrays import check_gradient, dtype_name, torch_dtype
 from rocke._invoke import Invocation, invoke, with_outputs
-from rocke.torch._library import Backward, define, device_for, unobserved
+from rocke.torch._library import Backward, Unread, define, device_for, unobserved
 from rocke.torch._shapes import result_forms
 
 _TYPES = {
@@ -31,13 +31,15 @@ _LAUNCH = ("config", "codegen", "host_device")
 # The names of each op's outputs and optional updated tensors, in a form that Dynamo can read.
 _outputs: dict[str, tuple[str, ...]] = {}
 _states: dict[str, tuple[str, ...]] = {}
-_formulas: dict[str, tuple[Callable[..., Any], Collection[str]]] = {}
+_formulas: dict[str, tuple[Callable[..., Any], Collection[str], Unread | None]] = {}
 _recording_forms: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
-def gradient(*ops: str, regardless: Collection[str] = ()) -> Callable[[Callable[..., Any]], None]:
+def gradient(
+    *ops: str, regardless: Collection[str] = (), unread: Unread | None = None
+) -> Callable[[Callable[..., Any]], None]:
     """Decorates the `Backward` function of these ops. Any other op refuses a backward pass."""
-    return lambda function: _formulas.update(dict.fromkeys(ops, (function, regardless)))
+    return lambda function: _formulas.update(dict.fromkeys(ops, (function, regardless, unread)))
 
 
 def when_recording(*ops: str) -> Callable[[Callable[[dict[str, Any]], Any]], None]:
@@ -100,9 +102,11 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
 
     backward = None
     if name in _formulas and overload != "into":
-        function, regardless = _formulas[name]
+        function, regardless, unread = _formulas[name]
         names = [*(port.name for port in ports), *keywords]
-        backward = Backward(f"rocke::{name}", function, names, outputs, (*regardless, "config"))
+        backward = Backward(
+            f"rocke::{name}", function, names, outputs, (*regardless, "config"), unread
+        )
     title = f"rocke::{name}.{overload}".removesuffix(".default")
     fake = partial(results_of, name)
     recording = _recording_forms.get(name) if overload == "default" else None
