@@ -92,3 +92,11 @@ def test_each_of_several_matrices_gets_its_gradient(place, rows, transposed):
     if transposed:
         matrices = [each.detach().t().contiguous().t().requires_grad_() for each in matrices]
     check(ours, theirs, a, *matrices, bias)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_a_frozen_layer_does_not_keep_its_input(place, activation):
+    (x, w), kept = learned(place, (5, 24), (16, 24), dtype=torch.bfloat16), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape), lambda t: t):
+        rocke.torch.linear(x, w.detach(), activation=activation)
+    assert kept and x.shape not in kept

@@ -64,7 +64,17 @@ def _keeping_preactivation(given: dict[str, Any]) -> Any:
     return torch.ops.rocke.gemm_activation.default(**given)[0]
 
 
-@gradient("gemm", regardless=("residual", "out_dtype", "split_k", "constant_b", "batch_invariant"))
+def _input_of_frozen(values: dict[str, Any]) -> list[str]:
+    """Only the matrices' gradients read `a`, unless the product must be repeated."""
+    repeats = values["activation"] is not None and "preactivation" not in values
+    return [] if repeats or values["wanted"].keys() & {"b", "b1", "b2"} else ["a"]
+
+
+@gradient(
+    "gemm",
+    regardless=("residual", "out_dtype", "split_k", "constant_b", "batch_invariant"),
+    unread=_input_of_frozen,
+)
 def _backward(
     grad_out: Tensor,
     wanted: Wanted,
@@ -81,7 +91,11 @@ def _backward(
     activation: str | None,
     tf32: bool | None,
 ) -> dict[str, Tensor]:
-    if scale_a is not None or scale_b is not None or 1 in (a.itemsize, b.itemsize):
+    if (
+        scale_a is not None
+        or scale_b is not None
+        or any(t is not None and t.itemsize == 1 for t in (a, b))
+    ):
         raise NotImplementedError("rocke::gemm has no gradient with scales or 8-bit operands.")
     grad, how = grad_out, {"alpha": alpha, "tf32": tf32}
     if activation is not None:  # its argument was never stored, so it is worked out again
@@ -91,7 +105,9 @@ def _backward(
     return found | summed(wanted, residual=grad_out)
 
 
-@gradient("gemm_activation", regardless=("bias", "bias1", "batch_invariant"))
+@gradient(
+    "gemm_activation", regardless=("bias", "bias1", "batch_invariant"), unread=_input_of_frozen
+)
 def _backward_from_preactivation(
     grad_out: Tensor | None,
     grad_preactivation: Tensor | None,
@@ -109,7 +125,7 @@ def _backward_from_preactivation(
         op = torch.ops.rocke.activation_backward.default
         through = op(grad_out, preactivation, function=activation)[0]
         grad = through if grad is None else grad + through
-    return _through_product(grad, a.dtype, wanted, a, (b, b1), {"alpha": alpha, "tf32": tf32})
+    return _through_product(grad, b.dtype, wanted, a, (b, b1), {"alpha": alpha, "tf32": tf32})
 
 
 def matrix_gradient(grad: Tensor, a: Tensor, wide: bool, b: Tensor, **how: Any) -> Tensor:
@@ -138,10 +154,11 @@ def _through_product(
     b, batch, widths = parts[""], grad.shape[:-2], [each.shape[-1] for each in parts.values()]
     columns = dict(zip(parts, grad.split(widths, -1)))
     found = summed(wanted, **{f"bias{suffix}": each for suffix, each in columns.items()})
-    narrow = Gradient(grad, arrived, a.dtype)
+    narrow = Gradient(grad, arrived, b.dtype)
     if "a" in wanted:
         for_a = partial(_input_gradient, others=[*parts.values()][1:], **how)
-        found["a"] = narrow.times(b, for_a, a.shape[:-2] != batch).sum_to_size(a.shape)
+        shape = wanted["a"][0]
+        found["a"] = narrow.times(b, for_a, shape[:-2] != batch).sum_to_size(shape)
     trained = [suffix for suffix in parts if f"b{suffix}" in wanted]
     for_b = partial(matrix_gradient, b=b, **how)
     if len(parts) == 1 and trained:
@@ -152,7 +169,7 @@ def _through_product(
     else:
         for suffix in trained:
             for_b = partial(matrix_gradient, b=parts[suffix], **how)
-            found[f"b{suffix}"] = Gradient(columns[suffix], arrived, a.dtype).times(a, for_b)
+            found[f"b{suffix}"] = Gradient(columns[suffix], arrived, b.dtype).times(a, for_b)
     return found
 
 
