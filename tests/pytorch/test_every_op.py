@@ -165,9 +165,9 @@ def test_an_axis_that_is_a_symbol_is_guarded(place, compiled):
 def test_a_gradient_that_no_formula_covers_is_refused(place):
     x = torch.ones(16, 16, device=place, requires_grad=True)
     for result, cause in [
-        (torch.ops.rocke.softmax(x), "rocke::softmax has no gradient"),
+        (torch.ops.rocke.smooth_quant(x)[1], "rocke::smooth_quant has no gradient"),
         (torch.ops.rocke.gemm(x, x, divisor=2.0), "has no gradient with divisor"),
-        (torch.ops.rocke.rms_norm(x, residual=x)[1], "has no gradient with residual"),
+        (torch.ops.rocke.rms_norm(x, out_dtype=torch.int8)[2], "has no gradient with out_dtype"),
     ]:
         with pytest.raises(NotImplementedError, match=cause):
             result.sum().backward()

@@ -14,6 +14,7 @@ if find_spec("torch") is None:
 
 from rocke.torch._accelerate.model import accelerate
 from rocke.torch._accelerate.result import Acceleration
+from rocke.torch._activations import activation
 from rocke.torch._attention import attention
 from rocke.torch._causal_conv import causal_conv1d
 from rocke.torch._conv import conv1d, conv2d, conv3d
@@ -26,8 +27,9 @@ from rocke.torch._library import host_device
 from rocke.torch._loss import linear_cross_entropy
 from rocke.torch._mlp import mlp
 from rocke.torch._moe import fused_moe, grouped_gemm, route
-from rocke.torch._norms import layer_norm, rms_norm
+from rocke.torch._norms import layer_norm, rms_norm, softmax
 from rocke.torch._operations import define_all
+from rocke.torch._rotary import rotary
 from rocke.torch._sdpa import scaled_dot_product_attention
 from rocke.torch._swap import Swap, restore_layers, swap_layers
 from rocke.torch._transformers import register_attention
@@ -40,6 +42,7 @@ __all__ = [
     "Swap",
     "Trial",
     "accelerate",
+    "activation",
     "attention",
     "causal_conv1d",
     "conv1d",
@@ -63,7 +66,9 @@ __all__ = [
     "release",
     "restore_layers",
     "rms_norm",
+    "rotary",
     "route",
     "scaled_dot_product_attention",
+    "softmax",
     "swap_layers",
 ]
