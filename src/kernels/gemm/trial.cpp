@@ -15,6 +15,8 @@ using namespace tile;
 
 namespace {
 
+constexpr double kBeyondL2 = 100e6;  // bytes
+
 bool has_staged_scales(const GemmForm& form) {
   return !form.blocks[kZeroB] && std::ranges::all_of(std::array{kScaleA, kScaleB}, [&](int side) {
     const std::optional<BlockForm>& scale = form.blocks[side];
@@ -372,6 +374,12 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
       .round_trips = on_.problem.group_sizes ? 4.2 : 2,
       .stored = load.rows * load.columns * bytes(on_.form.c.dtype) * store_cost() *
                 (1 + 1.0 * on_.form.results / on_.form.halves())};
+  // Where L2 holds little of a and b, memory limits the runs however long the whole tiles take.
+  if (config_.atom[0] == 64 && split.crosses() && load.bytes > kBeyondL2) {
+    const double limit = 0.4 * each_step / machine_.memory_rate;
+    const double slower = limit / (work.step.products / machine_.target.rates.products);
+    work.steps += std::max(slower - 1, 0.0) * static_cast<double>(split.share) / rounds;
+  }
   if (config_.atom[0] == 64 && !on_.problem.group_sizes) add_epilogue(work, rounds);
   if (on_.kind.b_bits > 0) work.bytes += idle_bytes(work);
   all.assign(on_.copies.begin(), on_.copies.end());
