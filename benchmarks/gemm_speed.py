@@ -1,7 +1,7 @@
 """bf16 GEMM on a GPU, beside the vendor's library as PyTorch calls it, on random data.
 
 With --training, the products are those of a training step of a 1.2B Llama, and then those of layers
-drawn from a seed. Each rival then runs for so long at a time that the card is at its limit of power.
+drawn from a seed. Each rival runs for so long at a time that the card is at its limit of power.
 """
 
 import argparse

@@ -15,7 +15,7 @@ using namespace tile;
 
 namespace {
 
-constexpr double kBeyondL2 = 100e6;  // bytes
+constexpr double kBeyondL2 = 60e6;  // bytes
 
 bool has_staged_scales(const GemmForm& form) {
   return !form.blocks[kZeroB] && std::ranges::all_of(std::array{kScaleA, kScaleB}, [&](int side) {
@@ -376,7 +376,7 @@ void GemmTrial::find_work(const GemmChoice& choice, std::vector<Work>& all) cons
                 (1 + 1.0 * on_.form.results / on_.form.halves())};
   // Where L2 holds little of a and b, memory limits the runs however long the whole tiles take.
   if (config_.atom[0] == 64 && split.crosses() && load.bytes > kBeyondL2) {
-    const double limit = 0.4 * each_step / machine_.memory_rate;
+    const double limit = 0.7 * each_step / machine_.memory_rate;
     const double slower = limit / (work.step.products / machine_.target.rates.products);
     work.steps += std::max(slower - 1, 0.0) * static_cast<double>(split.share) / rounds;
   }
