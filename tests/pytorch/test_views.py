@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
+import rocke.torch  # noqa: E402
 from rocke import ops  # noqa: E402
 
 GUARD = 1000.0
@@ -39,3 +40,14 @@ def test_a_group_starts_at_any_row(place, where, n, by_columns):
     sizes = torch.tensor([51, 149], dtype=torch.int32, device=place)
     expected = torch.cat([a[:51].float() @ b[0].float(), a[51:].float() @ b[1].float()])
     check(place, expected, by_columns, lambda out: ops.grouped_gemm(a, b, sizes, out=out, **where))
+
+
+def test_a_weight_that_is_mapped_from_a_file_may_start_at_any_byte(place):
+    if place.type != "cpu":
+        pytest.skip("a GPU's tensors are never mapped from a file")
+    x, values = torch.randn(3, 8, requires_grad=True), torch.randn(4, 8)
+    file = bytearray(b"." + values.numpy().tobytes())
+    weight = torch.frombuffer(file, dtype=torch.float32, offset=1).view(4, 8)
+    rocke.torch.linear(x, weight).sum().backward()
+    torch.testing.assert_close(x.grad, values.sum(0).expand(3, 8))
+    torch.testing.assert_close(rocke.torch.linear(x.detach(), weight), x @ values.t())

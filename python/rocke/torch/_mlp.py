@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocke._invoke import invoke, with_outputs
+from rocke._invoke import with_outputs
 from rocke.torch._gemm import matrix_gradient
 from rocke.torch._gradients import Wanted, summed
 from rocke.torch._library import Backward, autocast, define, device_for
-from rocke.torch._operations import call, results_of
+from rocke.torch._operations import call, results_of, run_op
 
 GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
@@ -88,7 +88,7 @@ def _as_gemm(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(given: dict[str, Any]) -> list[Tensor]:
-    return [invoke(with_outputs("gemm")[0], _as_gemm(given), device_for(given["a"]))["out"]]
+    return [run_op(with_outputs("gemm")[0], _as_gemm(given), device_for(given["a"]))["out"]]
 
 
 # gemm, where `a` is the activation of `preactivation`, to which its gradient goes.

@@ -80,6 +80,19 @@ def _in_lines(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def run_op(op: _native.Operation, given: dict[str, Any], *how: Any) -> dict[str, Any]:
+    """`invoke`, also on weights that are mapped from a file, which may start at any byte."""
+    try:
+        return invoke(op, given, *how)
+    except ValueError:
+        inputs = {port.name: given.get(port.name) for port in op.ports if port.role == "input"}
+        odd = [k for k, t in inputs.items() if isinstance(t, Tensor) and t.data_ptr() % t.itemsize]
+        if not odd:
+            raise
+    given.update((key, given[key].clone()) for key in odd)
+    return invoke(op, given, *how)
+
+
 def _define(name: str, overload: str, roles: Collection[str]) -> None:
     op, outputs = with_outputs(name)
     ports = [port for port in op.ports if port.role in roles]
@@ -95,7 +108,7 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
     def run(given: dict[str, Any]) -> list[Tensor | None]:
         made = [key if given.get(key) is None else "" for key in outputs]
         device = given.pop("host_device", None) or device_for(given[ports[0].name])
-        invoke(
+        run_op(
             op, _in_lines(given), device, given.pop("config", None), given.pop("codegen", "llvm")
         )
         return list(map(given.get, made))
@@ -131,7 +144,7 @@ def call(name: str, arguments: dict[str, Any], *tensors: Tensor | None) -> Any:
         present = {key: value for key, value in arguments.items() if value is not None}
         return overload_for(name, present)(**present)
     op, outputs = with_outputs(name)
-    made = invoke(op, arguments, device_for(tensors[0]))
+    made = run_op(op, arguments, device_for(tensors[0]))
     return made.get(outputs[0]) if len(outputs) == 1 else tuple(map(made.get, outputs))
 
 
