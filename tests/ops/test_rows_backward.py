@@ -79,6 +79,14 @@ def test_rows_whose_squares_leave_float32_among_others(device, layer, columns, c
     assert norm_error(layer, *arrays, eps=0.0, device=device, config=config) <= 1
 
 
+def test_a_frozen_weight_may_differ_between_rows_that_share_a_bias(device):
+    if device.startswith("emu"):
+        device = rocke.open_emulator(device[4:], compute_units=1, strict=True)
+    dout, x, weight = normal(np.random.default_rng(0), (3, 600, 8), F16)
+    dx, dbias = ops.layer_norm_backward(dout, x, weight, x[0], frozen_weight=True, device=device)
+    assert reference.norm_backward_error((dx, None, dbias), dout, x, weight, x[0], layer=True) <= 1
+
+
 def test_a_large_mean_does_not_cancel_the_gradient(device):
     random = np.random.default_rng(0)
     x, dout = normal(random, (2, 3, 100), F32)

@@ -1,11 +1,13 @@
 // The backward pass of elementwise, in one pass: dx = dout df/dx, and dy = dout df/dy. The gradient
 // of an operand that broadcasts goes to the workspace as f32, and is then summed.
 #include <numbers>
+#include <numeric>
 
 #include "ir/math.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/functions.h"
+#include "kernels/rowwise/arranged.h"
 #include "kernels/rowwise/gradients.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -123,10 +125,19 @@ RowJob gradients_job(const Call& call, Planner& planner,
   return job.flattened();
 }
 
+// With up to six tensors a thread has loads enough in one run, and more only take its registers.
 std::vector<Candidate> gradients_candidates(const Call& call, const Machine& machine) {
   Planner scratch(machine, 0);
   std::vector<std::array<TensorArg, 2>> sums;
-  return row_candidates(gradients_job(call, scratch, sums), machine);
+  const RowJob job = gradients_job(call, scratch, sums);
+  const ArrangedRows rows(job);
+  const RowSpec& spec = rows.with(RowAccess::Plain).value();
+  if (spec.width < 4 || rows.runs(spec) < 32) return row_candidates(job, machine);
+  const int lanes = rows.runs(spec) >= 2048
+                        ? 256
+                        : std::max(static_cast<int>(std::gcd<int64_t>(rows.runs(spec), 256)), 32);
+  const RowConfig config{lanes, rows.rows == 1 ? std::max(64 / lanes, 1) : 256 / lanes, 1};
+  return {{Settings::of(config, 3), work_of(rows, rows.configured(config), machine)}};
 }
 
 void plan_gradients(const Call& call, const Settings& config, Planner& planner) {

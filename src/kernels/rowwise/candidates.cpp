@@ -221,16 +221,20 @@ int64_t resident_workgroups(int64_t rows, const RowConfig& config, const Machine
 std::vector<Candidate> turn_candidates(const RowJob& job, const Machine&) {
   const ArrangedRows rows(job);
   const RowSpec& spec = rows.with(RowAccess::Plain).value();
-  std::vector<Candidate> all;
-  for (int lanes = 1; !spec.down && lanes <= 512 && lanes < 2 * rows.runs(spec); lanes *= 2) {
-    const int64_t chunks = ceil_div<int64_t>(rows.runs(spec), lanes);
-    if (chunks * spec.width * job.held > 48) continue;
-    RowConfig config{lanes, std::max(256 / lanes, 1), static_cast<int>(chunks)};
-    config.resident = 512 / (lanes * config.rows);
-    if (job.invariant && !rows.is_invariant(config)) continue;
-    all.push_back({Settings::of(config, 3), {streaming(bytes_of(job)), streaming(0)}});
-  }
-  return all;
+  const int64_t runs = rows.runs(spec);
+  const int of_run = spec.width * job.held / 3;
+  const int most = std::max(24 / std::max(of_run, 4), 1);
+  const int lanes =
+      power_of_two_from(static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(runs, most), 512)));
+  if (spec.down || runs > int64_t{lanes} * (32 / std::max(of_run, 2))) return {};
+  RowConfig config{lanes, std::max(128 / lanes, 1),
+                   static_cast<int>(ceil_div<int64_t>(runs, lanes))};
+  if (job.invariant) config = rows.invariant_config();
+  if (config.loop) return {};
+  config.resident = std::max(512 / (config.lanes * config.rows), 1);
+  config.far = 1;
+  config.lean = config.chunks * of_run > 16;
+  return {{Settings::of(config, 3), {streaming(bytes_of(job)), streaming(0)}}};
 }
 
 std::vector<Work> work_of(const ArrangedRows& rows, const RowSpec& spec, const Machine& machine) {

@@ -122,6 +122,7 @@ class NormGradients {
       const std::vector<Tile> first = means({x, [&](int side) { return g(side); }});
       of.mean = first[0];
       of.mean_of_g = first[1];
+      rows_.unpack_after(first[0].slots(0, 1));
     }
     std::vector<std::function<Tile(int)>> terms = {
         [&](int side) { return map(x(side), [](Value each) { return each * each; }); },
@@ -148,7 +149,10 @@ class NormGradients {
     const Tile total = map(of.variance, [&](Value x) { return x + rows_.number("eps"); });
     if (!has_input_of(DType::F32) && !has_input_of(DType::BF16))
       return finish(of, map(total, ir::rsqrt));
-    const auto rare = [&] { finish_rescaled(); };
+    const auto rare = [&] {
+      rows_.unpack_after(total.slots(0, 1));
+      finish_rescaled();
+    };
     const auto usual = [&] {
       finish(of, map(total, [](Value x) { return ir::each(Opcode::Rsqrt, x); }));
     };
@@ -162,6 +166,7 @@ class NormGradients {
       const auto size = [&](int side) { return map(input({}, side), ir::magnitude); };
       return sides_ == 1 ? size(0) : map(size(0), size(1), larger);
     });
+    rows_.unpack_after(power.slots(0, 1));
     const Statistics of = statistics(power);
     finish(of, rescaled_factor(rows_, of.variance, power));
   }
@@ -178,6 +183,7 @@ class NormGradients {
     // A row past the end is zeros, whose factor is infinite if eps is 0.
     if (!sums_.empty())
       factor = map(factor, [&](Value x) { return select(rows_.inside(0), x, 0.0); });
+    rows_.unpack_after(factor.slots(0, 1));
     const Tile along = map(of.covariance * factor, [](Value x) { return x * -1.0; });
     const Tile scale = of.power ? factor * *of.power : factor;
     rows_.sweep([&] {
@@ -287,12 +293,13 @@ class NormGradientsPlan {
 
  private:
   bool sums_in_turns() const {
+    const auto is_row = [&](const std::string& name) {
+      const TensorArg& tensor = call_[name];
+      return tensor.rank() > 0 && tensor.size(-1) == shape_.back() &&
+             tensor.elements() == shape_.back();
+    };
     return (rotary_ || !summed_.empty()) && shape_.back() > 0 &&
-           std::ranges::all_of(summed_, [&](const std::string& name) {
-             const TensorArg& result = call_[name];
-             return result.rank() > 0 && result.size(-1) == shape_.back() &&
-                    result.elements() == shape_.back();
-           });
+           std::ranges::all_of(summed_, is_row) && (!call_.has("weight") || is_row("weight"));
   }
 
   // Calls `add` with the name and view of each side of a tensor.
@@ -367,7 +374,7 @@ class NormGradientsPlan {
       job.add_beside(i == 0 ? "out" : "out2", with_axis(result, -1));
     }
     // Each thread has all of its loads in flight at once, and each workgroup a few columns.
-    const int across = config.finish ? config.finish / 1000 : 2;
+    const int across = config.finish ? config.finish / 1000 : 4;
     const int lanes = std::min(power_of_two_from(static_cast<int>(workgroups)),
                                config.finish ? config.finish % 1000 : 128);
     const auto chunks = static_cast<int>(ceil_div<int64_t>(workgroups, lanes));

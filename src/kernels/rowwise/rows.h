@@ -144,6 +144,9 @@ class RowKernel {
   void either(const Tile& values, const std::function<Value(Value)>& test,
               const ir::Carried& carried, const std::function<void()>& rare,
               const std::function<void()>& usual);
+  // Under lean=yes, what follows unpacks the fetched tensors anew, and only once `awaited` is
+  // known. That takes instructions, and saves the registers of their f32 copies.
+  void unpack_after(Value awaited);
   // Sums a piece down its rows, into this workgroup's row of a table.
   void write_column_sums(std::string_view name, const Tile& own);
 

@@ -63,7 +63,7 @@ std::vector<Setting> settings_of(RowConfig& config) {
           {"early", config.early},   {"parts", config.parts},
           {"kept", config.kept},     {"resident", config.resident},
           {"ahead", config.ahead},   {"far", config.far},
-          {"finish", config.finish}};
+          {"lean", config.lean},     {"finish", config.finish}};
 }
 
 std::vector<Setting> settings_of(RowSpec& spec) {

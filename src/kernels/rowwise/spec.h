@@ -36,6 +36,7 @@ struct RowConfig {
   int resident = 0;    // workgroups on each compute unit, if they take the rows in turns
   int ahead = 0;       // turns whose loads are in flight during another
   int far = 0;
+  bool lean = false;
   int finish = 0;
 };
 

@@ -45,6 +45,7 @@ void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& c
     }
     move_to(own + turn * step);
     held_ = lasting;
+    unpack_after(row_);
     for (size_t i = 0; i < names.size(); ++i) {
       std::vector<Value> runs;
       for (const Value words : loaded[i])
@@ -70,6 +71,19 @@ void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& c
   }
   held_ = lasting;
   move_to(own);
+}
+
+// ptxas sees through a mere copy, so each word is joined with a zero that it cannot know.
+void RowKernel::unpack_after(Value awaited) {
+  if (!spec_.config.lean) return;
+  const Value zero = bitcast(awaited, DType::I32) & ir::pinned(rows_ >> 31);
+  for (auto& [name, tile] : held_)
+    tile = map(tile, [&](Value run) {
+      const int words = run.type().bits() / 32;
+      if (words == 0 || bits(run.type().element) == 32) return run;
+      return bitcast(bitcast(run, ir::Type::vector(DType::I32, words)) | splat(zero, words),
+                     run.type());
+    });
 }
 
 void RowKernel::either(const Tile& values, const std::function<Value(Value)>& test,
