@@ -14,7 +14,6 @@ from torch.nn.utils import parametrize
 
 from rocke.torch._gemm import gemm, linear
 from rocke.torch._library import autocasting
-from rocke.torch._norms import layer_norm, rms_norm
 from rocke.torch._operations import call
 
 # What a layer computes from its one argument, on rocke's kernels.
@@ -37,18 +36,41 @@ def _transposed_linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def _layer_norm(layer: Any, x: Tensor) -> Tensor:
-    return layer_norm(x, layer.weight, layer.bias, eps=layer.eps)
+    return normalized("layer_norm", layer, x, bias=layer.bias)
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, layer.weight, eps=epsilon(layer, x))
+    return normalized("rms_norm", layer, x)
 
 
 def _offset_rms_norm(layer: Any, x: Tensor) -> Tensor:
-    weight, eps = layer.weight, epsilon(layer, x)
-    if records_gradient(x, weight):  # the op has none with an offset
-        return rms_norm(x, 1 + weight.float(), eps=eps)
-    return call("rms_norm", {"x": x, "weight": weight, "eps": eps, "offset": 1.0}, x, weight)[0]
+    return normalized("rms_norm", layer, x, offset=1.0)
+
+
+def normalized(op: str, layer: Any, x: Tensor, **more: Any) -> Tensor:
+    weight = layer.weight
+    arguments = {"x": x, "weight": weight, "eps": epsilon(layer, x), **more}
+    if autocasting(x):
+        arguments["out_dtype"] = type_under_autocast(layer, x)
+    return call(op, arguments, x, weight, more.get("bias"))[0]
+
+
+_result_types: dict[tuple[Any, ...], torch.dtype] = {}
+
+
+def type_under_autocast(layer: Any, *inputs: Tensor) -> Any:
+    """A norm's result type differs by class and device, so its own code runs on no rows to tell."""
+    kind, place = getattr(layer, "_rocke_original", type(layer)), inputs[0].device.type
+
+    def ask() -> Any:
+        with torch.no_grad():
+            return kind.forward(layer, *(x.new_empty(0, 1, x.shape[-1]) for x in inputs)).dtype
+
+    if torch.compiler.is_compiling():
+        return ask()
+    types = (getattr(each, "dtype", None) for each in (layer.weight, *inputs))
+    key = (kind, place, torch.get_autocast_dtype(place), *types)
+    return _result_types.get(key) or _result_types.setdefault(key, ask())
 
 
 def records_gradient(*tensors: Tensor | None) -> bool:
@@ -188,11 +210,12 @@ def takes(layer: Any, forward: Forward, x: Any) -> bool:
     weight = layer.weight
     if weight is not None and not is_plain(weight):
         return False
-    if autocasting(x):  # which type a norm then gives differs by class and device
-        return forward in (_linear, _transposed_linear) and weight.dtype in FLOATS
+    cast = autocasting(x)
+    if cast and not (layer.training or forward in (_linear, _transposed_linear)):
+        return False
     if weight is None:
         return bool(x.shape[-1] == layer.normalized_shape[0])
-    return bool(weight.dtype == x.dtype)
+    return bool(weight.dtype in FLOATS if cast else weight.dtype == x.dtype)
 
 
 class Replaced:
@@ -201,6 +224,8 @@ class Replaced:
     _rocke_original: type[nn.Module]
     # What `put_on_rocke` was given: a function for `Swapped`, or another subclass of this.
     _rocke_forward: Forward
+    # Classes that come after the layer's own, where its calls of super() find them.
+    _rocke_bases: tuple[type, ...] = ()
 
     @classmethod
     def _rocke_members(cls, original: type[nn.Module]) -> dict[str, Any]:
@@ -213,6 +238,10 @@ class Replaced:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         kind = type(self)
         return _blank, (kind._rocke_original, kind._rocke_forward), self.__getstate__()
+
+
+class ForTraining(Replaced):
+    """A module that runs its own code in eval mode."""
 
 
 class Swapped(Replaced):
@@ -249,7 +278,7 @@ def _swapped_class(original: Any, forward: Any) -> type:
     base: Any = forward if isinstance(forward, type) else Swapped
     members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
     members |= base._rocke_members(original) | {"__module__": __name__}
-    return type(f"Rocke{original.__name__}", (base, original), members)
+    return type(f"Rocke{original.__name__}", (base, original, *base._rocke_bases), members)
 
 
 def put_on_rocke(layer: Any, forward: Any) -> None:

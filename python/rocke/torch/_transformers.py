@@ -122,11 +122,11 @@ def _attend(
     """Takes [batch, heads, seq, dim] and gives [batch, seq, heads, dim]."""
     _refuse_unknown(others, inert)
     on_pytorch = getattr(module, "_rocke_falls_back", False) and (
-        bool(dropout or output_attentions)
+        bool(output_attentions)
         or needs_pytorch(query, key, value, s_aux, position_bias, attention_mask)
     )
     if not on_pytorch:
-        _refuse_what_kernels_lack(module, query, dropout, output_attentions, deterministic)
+        _refuse_what_kernels_lack(module, query, output_attentions, deterministic)
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, the same for the whole batch
         query = query.expand(key.shape[0], -1, -1, -1)
     batch, heads, queries, _ = query.shape
@@ -165,10 +165,10 @@ def _attend(
         bias, starts = _combine(bias, _same_sequence(starts, query)), None
 
     window = None if form.window == (None, None) else form.window
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout": dropout}
     if on_pytorch:
         logits = [t[:, None, None] if t.ndim == 1 else t for t in (s_aux, sinks) if t is not None]
-        options |= {"dropout": dropout, "wants_weights": bool(output_attentions)}
+        options["wants_weights"] = bool(output_attentions)
         return plain_attention(query, key, value, bias, window, logits, **options)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options |= {"window": window, "bias": bias, "sinks": s_aux}
@@ -186,17 +186,12 @@ def _attend(
 
 
 def _refuse_what_kernels_lack(
-    module: Any, query: Tensor, dropout: float, weights: bool | None, deterministic: bool | None
+    module: Any, query: Tensor, weights: bool | None, deterministic: bool | None
 ) -> None:
     if query.dtype not in FLOATS:
         raise TypeError(
             f"rocke's attention takes float16, bfloat16 or float32, but {type(module).__name__} "
             f"gave it {query.dtype}. {_WAY_OUT}"
-        )
-    if dropout:
-        raise ValueError(
-            f"rocke's attention has no dropout, but was asked for {dropout}. "
-            "Call model.eval(), or set the model's attention dropout to 0."
         )
     if weights:
         raise ValueError(

@@ -14,9 +14,10 @@ from rocke.torch._layers import (
     Replaced,
     epsilon,
     is_plain,
+    normalized,
     obstacle,
-    records_gradient,
     takes,
+    type_under_autocast,
     with_parameters,
 )
 from rocke.torch._library import autocasting
@@ -79,39 +80,39 @@ class CentredNorm(Replaced):
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         if len(args) == 1 and not keywords and takes(self, layer_norm, args[0]):
-            return layer_norm(args[0], self.weight, eps=epsilon(self, args[0]))
+            return normalized("layer_norm", self, args[0])
         return self._rocke_original.forward(self, *args, **keywords)
 
 
 class _GatedNorm(Replaced):
-    """An RMS norm with a second argument. The gate's op has no gradient."""
+    """An RMS norm with a second argument."""
 
     _rocke_part, _rocke_ops = "norms", "rms_norm, elementwise"
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         given = (*args, *keywords.values())
-        if len(given) == 2 and list(keywords) in ([], ["gate"]) and _takes(self.weight, *given):
-            return self._rocke_gated(*given)
+        if len(given) == 2 and list(keywords) in ([], ["gate"]) and _takes(self, *given):
+            x = given[0]
+            dtype = type_under_autocast(self, *given) if autocasting(x) else x.dtype
+            return self._rocke_gated(*given, dtype)
         return self._rocke_original.forward(self, *args, **keywords)
 
 
 class NormThenSilu(_GatedNorm):
-    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
-        return _elementwise("swiglu", gate, rms_norm(x, self.weight, eps=epsilon(self, x)))
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor, dtype: Any) -> Tensor:
+        return _elementwise("swiglu", gate, rms_norm(x, self.weight, eps=epsilon(self, x)), dtype)
 
 
 class NormThenSigmoid(_GatedNorm):
-    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor, dtype: Any) -> Tensor:
         unit = rms_norm(x, self.weight, eps=epsilon(self, x))
-        return _elementwise(
-            "mul", _elementwise("sigmoid", gate, None, torch.float32), unit, x.dtype
-        )
+        return _elementwise("mul", _elementwise("sigmoid", gate, None, torch.float32), unit, dtype)
 
 
 class SiluThenNorm(_GatedNorm):
-    def _rocke_gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    def _rocke_gated(self: Any, x: Tensor, gate: Tensor, dtype: Any) -> Tensor:
         wide = _elementwise("swiglu", gate, x, torch.float32)
-        options = {"eps": epsilon(self, x), "out_dtype": x.dtype}
+        options = {"eps": epsilon(self, x), "out_dtype": dtype}
         return call("rms_norm", {"x": wide, "weight": self.weight} | options, wide, self.weight)[0]
 
 
@@ -119,12 +120,12 @@ def _elementwise(function: str, x: Tensor, y: Tensor | None, dtype: Any = None) 
     return call("elementwise", {"x": x, "y": y, "function": function, "out_dtype": dtype}, x, y)
 
 
-def _takes(weight: Tensor, x: Any, gate: Any) -> bool:
+def _takes(layer: Any, x: Any, gate: Any) -> bool:
     if not (isinstance(x, Tensor) and isinstance(gate, Tensor)) or x.shape != gate.shape:
         return False
-    if x.dtype not in FLOATS or not x.dtype == gate.dtype == weight.dtype or autocasting(x):
-        return False
-    return x.shape[-1:] == weight.shape and not records_gradient(x, gate, weight)
+    return (
+        takes(layer, rms_norm, x) and x.dtype == gate.dtype and x.shape[-1:] == layer.weight.shape
+    )
 
 
 def recognize_norm(layer: Any) -> type[Replaced] | str | None:

@@ -7,7 +7,6 @@ class here has the same code with other globals, and no other model is touched.
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -23,7 +22,9 @@ from rocke.torch._accelerate.probes import (
     probing,
     undecorated,
 )
+from rocke.torch._accelerate.rebinding import globals_of, with_globals
 from rocke.torch._layers import FLOATS, Replaced, records_gradient
+from rocke.torch._library import autocast
 from rocke.torch._operations import call
 
 Arguments = dict[str, Any]
@@ -35,6 +36,8 @@ _MOST_KEYS, _MOST_TAPS = 256, 32  # the ops' limits
 def _convolve(given: Arguments) -> Tensor | None:
     """x is [batch, channels, seq]. None if PyTorch must take the call."""
     x, weight, state = given["hidden_states"], given["weight"], given.get("conv_state")
+    if weight.dtype != x.dtype:
+        (weight,) = autocast(weight)
     if x.ndim != 3 or weight.ndim != 2 or x.dtype not in FLOATS or weight.dtype != x.dtype:
         return None
     if given.get("dilation", 1) != 1 or given["activation"] not in _ACTIVATIONS:
@@ -46,7 +49,7 @@ def _convolve(given: Arguments) -> Tensor | None:
     if state is not None and state.dtype not in (x.dtype, torch.float32):
         return None
     tensors = {"x": x.mT, "w": weight, "bias": given["bias"], "state": state}
-    if records_gradient(*tensors.values()):
+    if state is not None and records_gradient(*tensors.values()):
         return None
     if packed := given.get("seq_idx") is not None:
         starts = given.get("cu_seq_lens_q")
@@ -172,19 +175,18 @@ def _study(kind: Any) -> tuple[dict[str, Any], str]:
     """The methods with rocke's functions in them, and the names of the ops. None if one fails."""
     methods, ops = {}, set()
     for key, method in _methods(kind).items():
-        # Dynamo looks a global up in the module that __name__ names, if there is one.
-        scope = {k: v for k, v in undecorated(method).__globals__.items() if k != "__name__"}
+        scope = globals_of(method)
         users = [method]
         if _HELPER in scope and mentions(method, frozenset([_HELPER])):
             users.append(scope[_HELPER])
-            scope[_HELPER] = _with_globals(undecorated(scope[_HELPER]), scope)
+            scope[_HELPER] = with_globals(undecorated(scope[_HELPER]), scope)
         for name in _FUNCTIONS.keys() & scope.keys():
             if any(mentions(each, frozenset([name])) for each in users):
                 scope[name] = attempt(_stand_in, scope[name], *_FUNCTIONS[name])
                 if scope[name] is None:
                     return {}, ""
                 ops.add(_FUNCTIONS[name][2])
-        methods[key] = attempt(_with_globals, method, scope)
+        methods[key] = attempt(with_globals, method, scope)
     return (methods, ", ".join(sorted(ops))) if ops and all(methods.values()) else ({}, "")
 
 
@@ -206,20 +208,3 @@ def _stand_in(
         return theirs(*args, **keywords) if result is None else result
 
     return run
-
-
-def _with_globals(function: Any, scope: dict[str, Any]) -> Any:
-    """A copy of a function and of its decorators' wrappers, whose own code sees `scope`."""
-    cells, members = function.__closure__, dict(vars(function))
-    if (inner := members.get("__wrapped__")) is not None:
-        if not any(cell.cell_contents is inner for cell in cells):
-            raise LookupError(f"{function.__name__} does not show where it keeps what it wraps.")
-        members["__wrapped__"] = new = _with_globals(inner, scope)
-        cells = tuple(CellType(new) if cell.cell_contents is inner else cell for cell in cells)
-        scope = function.__globals__
-    # Compilers keep their results by code object.
-    code = function.__code__.replace()
-    copy = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
-    vars(copy).update(members)
-    return copy

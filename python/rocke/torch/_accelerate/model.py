@@ -1,7 +1,7 @@
 """Putting all that rocke has a form of on its kernels, in one call."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -9,16 +9,19 @@ from torch import nn
 from rocke.torch import _layers
 from rocke.torch._accelerate import (
     attention,
+    embeddings,
     experts,
     layers,
     linear_attention,
+    mlp,
     mxfp4,
     quantized,
+    rotary,
     weights,
 )
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.result import Acceleration, unwrapped
-from rocke.torch._accelerate.table import Row, left_on_pytorch
+from rocke.torch._accelerate.table import Row, Table, left_on_pytorch
 
 _PARTS = (
     "attention",
@@ -29,6 +32,12 @@ _PARTS = (
     "norms",
     "linear",
 )
+# The parts that only training has, in the order in which they are taken.
+_TRAINING: dict[str, Callable[[nn.Module, Changes], Iterable[Row]]] = {
+    "mlp": mlp.take,
+    "rotary": rotary.take,
+    "embeddings": embeddings.take,
+}
 _LEFT_OUT = "only= leaves it out"
 
 
@@ -40,22 +49,27 @@ def accelerate(model: nn.Module, *, only: str | Collection[str] | None = None) -
 
     Args:
         only: the parts to take, of "attention", "experts", "linear_attention", "quantized",
-            "convolutions", "norms" and "linear". By default, all.
+            "convolutions", "norms" and "linear", and for training "mlp", "rotary", "embeddings"
+            and "loss". By default, all.
     """
     model = unwrapped(model)
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
-    parts = set(_PARTS if only is None else [only] if isinstance(only, str) else only)
-    if unknown := parts.difference(_PARTS):
-        raise ValueError(f"only has {unknown.pop()!r}, but the parts are {', '.join(_PARTS)}.")
+    known = (*_PARTS, *_TRAINING)
+    parts = set(known if only is None else [only] if isinstance(only, str) else only)
+    if unknown := parts.difference(known):
+        raise ValueError(f"only has {unknown.pop()!r}, but the parts are {', '.join(known)}.")
     changes = Changes()
     try:
         rows = _take(model, parts, changes)
+        training = [
+            r for key, take in _TRAINING.items() if key in parts for r in take(model, changes)
+        ]
     except BaseException:
         changes.undo(model)
         raise
     changes.attach(model)
-    return Acceleration(model, changes, rows)
+    return Acceleration(model, changes, Table(rows, training))
 
 
 def _take(model: nn.Module, parts: set[str], changes: Changes) -> list[Row]:
@@ -98,6 +112,8 @@ def _take_layer(
     module: Any, parts: set[str], changes: Changes, usual: Any
 ) -> tuple[str, bool, str] | None:
     """The module's part, whether it is on rocke, and its ops or else the reason."""
+    if isinstance(module, _layers.ForTraining):
+        return None
     if not isinstance(module, _layers.Replaced):
         part, found = _recognize(module)
         if found is None:
@@ -118,12 +134,12 @@ def _take_layer(
 
 def _usual_type(model: nn.Module) -> Any:
     types = Counter(each.dtype for each in model.parameters() if each.dtype in _layers.FLOATS)
-    embeddings = (
+    tables = (
         each.weight.dtype
         for each in model.modules()
         if isinstance(each, nn.Embedding) and not weights.is_quantized(each)
     )
-    return next(embeddings, max(types, key=types.__getitem__, default=None))
+    return next(tables, max(types, key=types.__getitem__, default=None))
 
 
 _RECOGNIZERS: dict[str, Callable[[Any], Any]] = {

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from rocke.torch._accelerate.changes import Changes
-from rocke.torch._accelerate.table import Row, format_table
+from rocke.torch._accelerate.table import Table
 
 
 class Acceleration:
@@ -15,31 +15,31 @@ class Acceleration:
     In all else it stands for the model, so that `model = accelerate(model)` works.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_rocke_call", "_rocke_model", "_rocke_rows")
+    __slots__ = ("__dict__", "__weakref__", "_rocke_call", "_rocke_model", "_rocke_table")
     _rocke_call: Changes
     _rocke_model: nn.Module
-    _rocke_rows: list[Row]
+    _rocke_table: Table
 
-    def __init__(self, model: nn.Module, changes: Changes, rows: list[Row]) -> None:
+    def __init__(self, model: nn.Module, changes: Changes, table: Table) -> None:
         object.__setattr__(self, "__dict__", vars(model))  # torch.compile reads it directly
         object.__setattr__(self, "_rocke_model", model)
         object.__setattr__(self, "_rocke_call", changes)
-        object.__setattr__(self, "_rocke_rows", rows)
+        object.__setattr__(self, "_rocke_table", table)
 
     @property
     def swapped(self) -> dict[str, nn.Module]:
-        """By name, the modules that run on rocke."""
-        return {row.name: row.module for row in self._rocke_rows if row.on_rocke}
+        """By name, the modules that run on rocke in their present mode."""
+        return {row.name: row.module for row in self._rocke_table.rows() if row.on_rocke}
 
     @property
     def kept(self) -> dict[str, str]:
         """By name, the modules that stay on PyTorch, each with its reason."""
-        return {row.name: row.detail for row in self._rocke_rows if not row.on_rocke}
+        return {row.name: row.detail for row in self._rocke_table.rows() if not row.on_rocke}
 
     def undo(self) -> None:
         """Takes back what this call changed. What was on rocke before it stays there."""
         self._rocke_call.undo(self._rocke_model)
-        self._rocke_rows.clear()
+        object.__setattr__(self, "_rocke_table", Table([], []))
 
     def __enter__(self) -> "Acceleration":
         return self
@@ -48,7 +48,7 @@ class Acceleration:
         self.undo()
 
     def __repr__(self) -> str:
-        return format_table(self._rocke_rows) if self._rocke_rows else "Nothing is accelerated."
+        return str(self._rocke_table)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

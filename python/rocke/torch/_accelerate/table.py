@@ -1,11 +1,12 @@
 """The table of what runs where, and the reasons for the modules that rocke never takes."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
 
-from rocke.torch._layers import holds_weights, recognize
+from rocke.torch._layers import Replaced, holds_weights, recognize
 
 _CONTAINERS = (nn.Identity, nn.ModuleDict, nn.ModuleList, nn.Sequential)
 _COMPILE = 'backend="rocke" fuses'
@@ -23,10 +24,6 @@ _REASONS = (
     ("norms", ("Norm",), "rocke takes only layer and RMS norms over the last axis"),
     ("convolutions", ("ConvTranspose",), "rocke takes no transposed convolution"),
 )
-_NOTES = (
-    "PyTorch also runs each attention layer's rotation and cache, and makes the masks.",
-    "A call that records a gradient stays on PyTorch wherever rocke has no backward pass.",
-)
 
 
 class Row(NamedTuple):
@@ -39,7 +36,8 @@ class Row(NamedTuple):
 
 def left_on_pytorch(module: nn.Module) -> tuple[str, bool, str] | None:
     """The part and the reason for a module of no kind that rocke takes. None if it does nothing."""
-    kind, leaf = type(module), next(module.children(), None) is None
+    kind = getattr(module, "_rocke_original", type(module))
+    leaf = next(module.children(), None) is None
     if kind in _CONTAINERS or kind.forward is nn.Module.forward:
         return None
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
@@ -57,7 +55,8 @@ def left_on_pytorch(module: nn.Module) -> tuple[str, bool, str] | None:
         return "experts", False, "it does not call Transformers' experts interface"
     if leaf:
         return "other", False, "rocke has no form of it"
-    if isinstance(found := recognize(module), str) and not holds_weights(module):
+    found = None if isinstance(module, Replaced) else recognize(module)
+    if isinstance(found, str) and not holds_weights(module):
         return "other", False, found
     if holds_weights(module):
         return "between", False, "its own code, which uses weights of its own"
@@ -68,7 +67,32 @@ def _holds_attention(module: nn.Module) -> bool:
     return any("Attention" in type(each).__name__ for each in module.children())
 
 
-def format_table(rows: list[Row]) -> str:
+@dataclass(frozen=True)
+class Table:
+    """It follows each module's mode."""
+
+    usual: list[Row]
+    training: list[Row]  # each takes the place of its module's usual row
+
+    def rows(self) -> list[Row]:
+        now = [*self.usual, *(row for row in self.training if row.module.training)]
+        return list({row.name: row for row in now}.values())
+
+    def __str__(self) -> str:
+        if not (rows := self.rows()):
+            return "Nothing is accelerated."
+        lines, ours = _lines(rows), {row.part for row in rows if row.on_rocke}
+        if "attention" in ours:
+            also = "cache" if "rotary" in ours else "rotation and cache"
+            lines.append(f"PyTorch also runs each attention layer's {also}, and makes the masks.")
+        if later := sorted({row.part for row in self.training if row.on_rocke} - ours):
+            lines.append(f"In training mode, rocke also takes these parts: {', '.join(later)}.")
+        else:
+            lines.append("A call that the kernels cannot take stays on PyTorch.")
+        return "\n".join(lines)
+
+
+def _lines(rows: list[Row]) -> list[str]:
     groups: dict[tuple[bool, str, str, str], int] = defaultdict(int)
     for row in rows:
         kind = getattr(row.module, "_rocke_original", type(row.module)).__name__
@@ -80,11 +104,9 @@ def format_table(rows: list[Row]) -> str:
         count = str(groups[kept, part, kind, detail])
         cells.append(("PyTorch" if kept else "rocke", part, kind, count, detail))
     widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = [
+    return [
         "  ".join(
             f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<><", widths)
         ).rstrip()
         for row in cells
     ]
-    attends = any(row.part == "attention" and row.on_rocke for row in rows)
-    return "\n".join([*lines, *_NOTES[not attends :]])

@@ -21,7 +21,7 @@ from rocke.torch._generate.nodes import storages_of, tensors_of, written_storage
 from rocke.torch._generate.program import Inputs, Program
 from rocke.torch._generate.tokenwise import check_tokenwise
 from rocke.torch._generate.twin import Survey, make_twin, replace_tensors
-from rocke.torch._layers import Swapped, take_off_rocke
+from rocke.torch._layers import ForTraining, Swapped, take_off_rocke
 from rocke.torch._registries import why_unknown_attention
 
 _tracing = threading.Lock()  # PyTorch's tracer changes global state
@@ -66,7 +66,8 @@ def _trace(model: Any, survey: Survey) -> Traced:
     accelerate(twin, only=("experts", "linear_attention", "quantized"))
     configs = []
     for module in twin.modules():
-        if Swapped in type(module).__bases__:  # the fusion pass chooses its own ops for these
+        # The fusion pass chooses its own ops for these.
+        if Swapped in type(module).__bases__ or isinstance(module, ForTraining):
             take_off_rocke(module)
         if hasattr(vars(module).get("config"), "_attn_implementation"):
             configs.append(module.config)
