@@ -257,6 +257,7 @@ _MODELS = {
 }  # fmt: skip
 NAMES = tuple(_MODELS)
 DECODERS = tuple(name for name in NAMES if _MODELS[name][0].endswith("ForCausalLM"))
+ROUTED = ("qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "qwen3_next")
 
 
 def build(name, dtype=torch.float32, device="cpu", **changes):

@@ -127,12 +127,16 @@ def test_sinks_and_position_biases_reach_the_kernel(place):
         assert_near(out, (weights[..., :10] @ v.float()).transpose(1, 2))
 
 
-def test_dropout_is_refused(place):
+def test_dropout_follows_the_seed(place):
     config = transformers.LlamaConfig(
         **SMALL, attention_dropout=0.1, attn_implementation=register_attention()
     )
-    with pytest.raises(ValueError, match="no dropout"):
-        build(config, place).train()(torch.zeros(1, 4, dtype=torch.long, device=place))
+    model, tokens = build(config, place).train(), torch.arange(8, device=place)[None]
+    logits = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        logits.append(model(tokens).logits)
+    assert torch.equal(logits[0], logits[1]) and not torch.equal(logits[0], logits[2])
 
 
 def test_a_decoder_that_relies_on_its_mask_to_be_causal_gets_one(place):

@@ -210,9 +210,10 @@ def takes(layer: Any, forward: Forward, x: Any) -> bool:
     weight = layer.weight
     if weight is not None and not is_plain(weight):
         return False
-    cast = autocasting(x)
-    if cast and not (layer.training or forward in (_linear, _transposed_linear)):
-        return False
+    if cast := autocasting(x):
+        trains = layer.training and torch.is_grad_enabled()
+        if not trains and forward not in (_linear, _transposed_linear):
+            return False
     if weight is None:
         return bool(x.shape[-1] == layer.normalized_shape[0])
     return bool(weight.dtype in FLOATS if cast else weight.dtype == x.dtype)

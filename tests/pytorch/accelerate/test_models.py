@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 pytest.importorskip("transformers")
 
-from helpers.tiny_models import NAMES, build, error, sample_inputs, tiny_model  # noqa: E402
+from helpers.tiny_models import NAMES, ROUTED, build, error, sample_inputs, tiny_model  # noqa: E402
 from rocke.torch import accelerate  # noqa: E402
 
 # Of the largest logit, against float32 on the same weights.
@@ -20,7 +20,6 @@ OPS = {
     "resnet": {"gemm", "conv2d"},
 }
 EXPERTS = {torch.float32: {"moe_sort", "grouped_gemm"}, torch.float16: {"fused_moe"}}
-ROUTED = ("qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "qwen3_next")
 
 
 @pytest.fixture(autouse=True)
@@ -119,7 +118,7 @@ def test_training_has_pytorchs_gradients(place, name, dtype):
         assert (ours.grad - theirs.grad).norm() <= allowed, key
 
 
-def test_dropout_and_attention_weights_are_left_to_pytorch(place, ran):
+def test_attention_weights_are_left_to_pytorch(place, ran):
     model = build("llama", torch.float16, place, attention_dropout=0.5)
     inputs = sample_inputs("llama", device=place)
     model.set_attn_implementation("eager")
@@ -127,7 +126,8 @@ def test_dropout_and_attention_weights_are_left_to_pytorch(place, ran):
     accelerate(model, only="attention")
     given = model(**inputs, output_attentions=True)
     assert error(torch.stack(given.attentions), torch.stack(wanted.attentions)) <= 1e-2
-    assert error(model.train()(**inputs).logits, wanted.logits) > 0.1 and not ran
+    dropped = model.train()(**inputs, output_attentions=True)
+    assert error(dropped.logits, wanted.logits) > 0.1 and not ran
 
 
 def test_a_learned_position_bias_keeps_its_gradient(place):
