@@ -8,6 +8,7 @@
 // channels | tile 3 | tile 2 | tile 1 | halo  |    works out d for the taps - 1 tokens after it,
 //          +--------+--------+--------+ - - - +    and walks back, handing d from tile to tile.
 //
+// It asks for each tile's tokens before it works on the tile after them, which hides their latency.
 // Where packed sequences meet in a strip, it is walked once for each, and all else reads as zeros.
 // A thread sums dw and dbias over its strips, the threads of a workgroup add theirs up in LDS, and
 // a second step adds up the workgroups. Each of these sums has a fixed order.
@@ -29,6 +30,7 @@ struct ConvGradientConfig {
   ConvConfig tile;
   int strip = 8;        // tiles
   int workgroups = 16;  // for each compute unit, from which on a thread takes several strips
+  int waves = 0;
 };
 
 struct ConvGradientSpec {
@@ -38,6 +40,7 @@ struct ConvGradientSpec {
   bool frozen = false;
   ConvTensor dout, x, w, bias, dx;
   ConvTensor cu_seqlens;
+  int waves = 0;
 };
 
 std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvGradientSpec& spec) {
@@ -47,14 +50,14 @@ std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvGradientSpe
 
 std::vector<Setting> settings_of(ConvGradientConfig& config) {
   std::vector<Setting> all = causal::settings_of(config.tile);
-  all.insert(all.end(), {{"strip", config.strip}, {"workgroups", config.workgroups}});
+  all.insert(all.end(), {{"strip", config.strip}, {"workgroups", config.workgroups}, {"waves", config.waves}});
   return all;
 }
 
 std::vector<Setting> settings_of(ConvGradientSpec& spec) {
   std::vector<Setting> all = causal::settings_of(spec.config);
   all.insert(all.end(),
-             {{"taps", spec.taps}, {"activation", spec.activation}, {"frozen", spec.frozen}});
+             {{"taps", spec.taps}, {"activation", spec.activation}, {"frozen", spec.frozen}, {"waves", spec.waves}});
   for (const auto& [key, tensor] : tensors_of(spec)) all.push_back(tensor_setting(key, *tensor));
   return all;
 }
@@ -117,45 +120,56 @@ class ConvGradientKernel : PatchKernel {
   // `own` is the part of the sequence that lies in this strip.
   void walk(const Span& own, const Span& sequence) {
     const int count = spec_.config.tokens;
-    const Value tiles = ceil_div(own.end, count);
-    Patch later;
-    if (before_ > 0) later = read_tile(tiles * count, before_, sequence).d;
-    b_.loop(zero_, tiles - own.begin / count, b_.integer(1), {&later, &sums_}, [&](Value step) {
-      const Value first = (tiles - 1 - step) * count;
-      auto [x, d] = read_tile(first, count, sequence);
+    const Value tiles = ceil_div(own.end, count), halo = tiles * count;
+    const Value steps = tiles - own.begin / count;
+    // Runs that have been asked for: dout of a tile, and x from `earlier_` tokens before it.
+    std::vector<Value> dout_runs, x_runs;
+    const auto fetch = [&](Value first, const Span& span) {
+      x_runs = read_within(x_, first - earlier_, count, span);
+      dout_runs = read_within(dout_, first, count, span);
+    };
+    fetch(halo - count, sequence);
+    // What a tile hands to the one before it: its first tokens of x, and of d.
+    Patch x, d;
+    if (before_ > 0) {
+      const auto around = read_within(x_, halo - earlier_, earlier_ + before_, sequence);
+      d = patch_of(dout_, read_within(dout_, halo, before_, sequence));
+      x = patch_of(x_, around);
+      d.resize(before_);
+      through_activation(d, x);
+      x.resize(earlier_);
+    }
+    const Carried carried = {&x, &d, &x_runs, &dout_runs, &sums_};
+    b_.loop(zero_, steps, b_.integer(1), carried, [&](Value step) {
+      const Value first = halo - (step + 1) * count;
+      Patch window = patch_of(x_, x_runs), grads = patch_of(dout_, dout_runs);
+      fetch(first - count, {sequence.begin, select(step + 1 < steps, sequence.end, 0)});
+      window.insert(window.end(), x.begin(), x.end());
+      through_activation(grads, window);
       for (int token = 0; token < count; ++token)
         for (int tap = 0; tap < std::ssize(sums_); ++tap)
-          sums_[tap] =
-              tap < spec_.taps ? fma(d[token], x[token + tap], sums_[tap]) : sums_[tap] + d[token];
-      d.insert(d.end(), later.begin(), later.end());
+          sums_[tap] = tap < spec_.taps
+                           ? fma(grads[token], window[earlier_ - before_ + token + tap], sums_[tap])
+                           : sums_[tap] + grads[token];
+      grads.insert(grads.end(), d.begin(), d.end());
       Patch dx;
       for (int token = 0; token < count; ++token) {
-        dx.push_back(filter_[before_] * d[token]);
+        dx.push_back(filter_[before_] * grads[token]);
         for (int ahead = 1; ahead <= before_; ++ahead)
-          dx.back() = fma(filter_[before_ - ahead], d[token + ahead], dx.back());
+          dx.back() = fma(filter_[before_ - ahead], grads[token + ahead], dx.back());
       }
       write_within(first, dx, own);
-      later.assign(d.begin(), d.begin() + before_);
+      x.assign(window.begin(), window.begin() + earlier_);
+      d.assign(grads.begin(), grads.begin() + before_);
     });
   }
 
-  struct Loaded {
-    Patch x;  // from taps - 1 tokens earlier
-    Patch d;
-  };
-
-  Loaded read_tile(Value first, int count, const Span& sequence) const {
-    const int earlier = round_up(before_, x_.tokens_in_run());
-    const std::vector<Value> x_runs = read_within(x_, first - earlier, earlier + count, sequence);
-    Patch d = patch_of(dout_, read_within(dout_, first, count, sequence));
-    Patch x = patch_of(x_, x_runs);
-    x.erase(x.begin(), x.begin() + (earlier - before_));
-    d.resize(count);
-    for (int token = 0; token < count; ++token) {
-      const Value sum = filtered(filter_, x, before_ + token);
-      d[token] = activate_backward(spec_.activation, sum, d[token]).dx;
+  // Makes d of dout. x starts `earlier_` tokens before it.
+  void through_activation(Patch& dout, const Patch& x) const {
+    for (int token = 0; token < std::ssize(dout); ++token) {
+      const Value sum = filtered(filter_, x, earlier_ + token);
+      dout[token] = activate_backward(spec_.activation, sum, dout[token]).dx;
     }
-    return {x, d};
   }
 
   // Whether the run that starts at a token of the patch lies in the span.
@@ -219,6 +233,7 @@ class ConvGradientKernel : PatchKernel {
 
   const ConvGradientSpec& spec_;
   int across_ = spec_.config.across, down_ = kConvThreads / across_;
+  int earlier_ = round_up(before_, spec_.x.memory.inner == 0 ? spec_.x.memory.width : 1);
   Part dout_, x_, dx_;  // of the strip's row of the batch
   Patch filter_;
   Patch sums_;  // of each tap, and then of the bias
@@ -247,6 +262,7 @@ ir::KernelDef build_conv_gradient(const Settings& settings, const Target& target
       format("causal_conv1d_backward_{}_{}x{}", name(spec.x.dtype), config.tokens, config.channels),
       &target);
   b.definition().block_size = kConvThreads;
+  b.definition().min_waves = spec.waves;
   ConvGradientKernel(b, spec).build();
   return std::move(b).finish();
 }
@@ -317,6 +333,7 @@ void plan_conv_gradient(const Call& call, const Settings& settings, Planner& pla
 
   ConvGradientSpec spec{config.tile, static_cast<int>(taps), activation_of(call),
                         call.get<bool>("frozen")};
+  spec.waves = config.waves;
   NamedArguments arguments;
   arguments.set("tokens", x.size(1)).set("channels", channels).set("parts", parts);
   arguments.set("sequences", count_sequences(call)).set("columns", columns);

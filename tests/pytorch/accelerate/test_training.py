@@ -23,7 +23,7 @@ OPS = {
     "mixtral": DECODER | {"rotary_backward"},
     "gpt_oss": DECODER | {"rotary_backward"},
     "deepseek_v3": DECODER | {"gemm_activation_backward"},
-    "qwen3_next": DENSE | {"causal_conv1d_backward", "activation_backward"},
+    "qwen3_next": DENSE | {"causal_conv1d_backward", "activation_backward", "gated_delta_rule_backward"},
     "bert": {"attention_backward", "layer_norm_backward", "embedding_backward"},
     "vit": {"attention_backward", "layer_norm_backward", "conv_weight_grad"},
     "resnet": {"conv_weight_grad"},

@@ -67,12 +67,13 @@ def _delta_rule(given: Arguments) -> tuple[Tensor, Tensor | None] | None:
     state, starts = given["initial_state"], given.get("cu_seqlens")
     if q.dtype not in FLOATS or not q.dtype == k.dtype == v.dtype or q.shape[-1] > _MOST_KEYS:
         return None
-    if records_gradient(q, k, v, g, beta, state) or (starts is not None and q.shape[0] != 1):
+    if starts is not None and q.shape[0] != 1:
         return None
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     options = {"normalize": bool(given["use_qk_l2norm_in_kernel"])}
     wanted = bool(given["output_final_state"])
-    if q.shape[1] == 1 and state is not None and starts is None:
+    decodes = q.shape[1] == 1 and state is not None and starts is None
+    if decodes and not records_gradient(q, k, v, g, beta, state):
         state = state.to(torch.float32, copy=True)  # the caller may keep the one that it gave
         tensors = {name: each[:, 0] for name, each in tensors.items()} | {"state": state}
         out = call("gated_delta_step", tensors | options, *tensors.values())

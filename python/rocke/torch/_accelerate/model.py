@@ -13,6 +13,7 @@ from rocke.torch._accelerate import (
     experts,
     layers,
     linear_attention,
+    loss,
     mlp,
     mxfp4,
     quantized,
@@ -37,6 +38,7 @@ _TRAINING: dict[str, Callable[[nn.Module, Changes], Iterable[Row]]] = {
     "mlp": mlp.take,
     "rotary": rotary.take,
     "embeddings": embeddings.take,
+    "loss": loss.take,
 }
 _LEFT_OUT = "only= leaves it out"
 
@@ -114,6 +116,8 @@ def _take_layer(
     """The module's part, whether it is on rocke, and its ops or else the reason."""
     if isinstance(module, _layers.ForTraining):
         return None
+    if isinstance(module, loss.Head):
+        return "linear", True, "gemm"
     if not isinstance(module, _layers.Replaced):
         part, found = _recognize(module)
         if found is None:

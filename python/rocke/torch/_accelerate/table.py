@@ -76,7 +76,8 @@ class Table:
 
     def rows(self) -> list[Row]:
         now = [*self.usual, *(row for row in self.training if row.module.training)]
-        return list({row.name: row for row in now}.values())
+        # A head whose loss stays on PyTorch keeps its row for the product.
+        return list({(r.name, r.part == "loss" and not r.on_rocke): r for r in now}.values())
 
     def __str__(self) -> str:
         if not (rows := self.rows()):

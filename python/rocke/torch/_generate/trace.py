@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from rocke.torch._accelerate.loss import Head
 from rocke.torch._accelerate.model import accelerate
 from rocke.torch._fusion import fuse
 from rocke.torch._fusion.memory import is_view
@@ -67,7 +68,7 @@ def _trace(model: Any, survey: Survey) -> Traced:
     configs = []
     for module in twin.modules():
         # The fusion pass chooses its own ops for these.
-        if Swapped in type(module).__bases__ or isinstance(module, ForTraining):
+        if Swapped in type(module).__bases__ or isinstance(module, (ForTraining, Head)):
             take_off_rocke(module)
         if hasattr(vars(module).get("config"), "_attn_implementation"):
             configs.append(module.config)
