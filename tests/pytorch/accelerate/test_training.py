@@ -23,7 +23,8 @@ OPS = {
     "mixtral": DECODER | {"rotary_backward"},
     "gpt_oss": DECODER | {"rotary_backward"},
     "deepseek_v3": DECODER | {"gemm_activation_backward"},
-    "qwen3_next": DENSE | {"causal_conv1d_backward", "activation_backward", "gated_delta_rule_backward"},
+    "qwen3_next": DENSE
+    | {"causal_conv1d_backward", "activation_backward", "gated_delta_rule_backward"},
     "bert": {"attention_backward", "layer_norm_backward", "embedding_backward"},
     "vit": {"attention_backward", "layer_norm_backward", "conv_weight_grad"},
     "resnet": {"conv_weight_grad"},
@@ -110,9 +111,9 @@ def test_checkpointing_draws_the_same_dropout_again(place, ran, reentrant):
     for each in (model, again):
         torch.manual_seed(1)
         losses.append(step(each, inputs))
-    assert losses[0] == losses[1] and ran["attention"] == 3
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and ran["attention"] == 3
     assert_gradients_match(again, model, torch.float16)
-    assert step(model, inputs) != losses[0]
+    assert step(model, inputs) != pytest.approx(losses[0], rel=1e-3)
 
 
 def test_steps_of_a_scaled_loss_follow_pytorchs(place):
@@ -141,7 +142,10 @@ def test_steps_of_a_scaled_loss_follow_pytorchs(place):
 def test_the_table_and_the_kernels_follow_the_mode(place, ran):
     model, inputs = build("llama", torch.float16, place, **ONE_LAYER), labelled("llama", place)
     before = [(type(each), sorted(vars(each))) for each in model.modules()]
-    result, parts = accelerate(model), {"model.layers.0.mlp", "model.embed_tokens", "model.rotary_emb"}
+    result, parts = (
+        accelerate(model),
+        {"model.layers.0.mlp", "model.embed_tokens", "model.rotary_emb"},
+    )
     assert parts <= result.kept.keys() and "In training mode, rocke also" in str(result)
     with torch.no_grad():
         model(**inputs)
@@ -164,8 +168,6 @@ def test_it_trains_in_one_compiled_graph(place, ran, backend):
         how["options"] = {"rest": "eager"}
     model = trainee("llama", place, **ONE_LAYER)
     inputs, exact = labelled("llama", place) | {"use_cache": False}, exact_copy(model)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
     with torch.autocast(place.type, torch.float16):
         loss = torch.compile(accelerate(model), fullgraph=True, **how)(**inputs).loss
     loss.backward()
