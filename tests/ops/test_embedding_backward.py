@@ -14,7 +14,7 @@ from rocke.catalogue.embedding import EmbeddingBackward, embedding_backward
         EmbeddingBackward(1, 3, 8),
         EmbeddingBackward(0, 3, 8),
         EmbeddingBackward(17, 40, 67, "f16", "i32", padding_idx=-1, out_dtype="f32"),
-        EmbeddingBackward(257, 7, 12, "f32", repeated=0.5, config="threads=64 rows=3 block=8"),
+        EmbeddingBackward(257, 7, 12, "f32", config="threads=64 rows=3 block=8"),
     ],
     ids=str,
 )
@@ -26,7 +26,7 @@ def test_it_matches_float64(device, problem):
 def test_many_tokens_match_float64(device, tokens):
     if device.startswith("emu"):
         pytest.skip("too slow for the emulator")
-    assert EmbeddingBackward(tokens, 3000, 72, repeated=0.5).check(rocke.device(device)).error <= 1
+    assert EmbeddingBackward(tokens, 3000, 72).check(rocke.device(device)).error <= 1
 
 
 def test_any_strides_and_ids_far_outside(device):

@@ -11,7 +11,7 @@ from rocke.catalogue.loss import linear_cross_entropy_error
 
 BF16 = ml_dtypes.bfloat16
 RESULTS = ("loss", "dx", "dweight", "dbias")
-SPLIT = "tokens=4 lanes=64 rows=1 chunks=1 loop=yes split=2"
+STEPS = "tokens=4 threads=64 runs=1 kept=1"  # one in LDS, one in registers, and one read again
 
 
 def head(dtype=np.float32, tokens=(6,), hidden=16, vocabulary=40):
@@ -31,7 +31,7 @@ def error(device, *tensors, config=None, **keywords):
     [
         Backward(13, 16, 261, "f16", bias=True, logit_scale=0.5, config="tokens=8"),
         Backward(21, 16, 40, softcap=2.0, reduction="sum", dloss=True, config="tokens=4"),
-        Backward(4, 8, 700, "f32", reduction="none", dloss=True, label_smoothing=0.2, config=SPLIT),
+        Backward(4, 8, 701, "f32", reduction="none", dloss=True, label_smoothing=0.2, config=STEPS),
         Backward(3, 0, 8, bias=True, ignore_index=2),
         Backward(0, 8, 8, bias=True),
     ],
@@ -39,6 +39,11 @@ def error(device, *tensors, config=None, **keywords):
 )
 def test_it_matches_float64(device, problem):
     assert problem.check(rocke.device(device)).error <= 1
+
+
+def test_a_workgroup_takes_several_tokens_in_turn():
+    problem = Backward(40, 8, 1101, config="tokens=40 threads=64 runs=1 kept=1")
+    assert problem.check(rocke.open_emulator("gfx942", compute_units=1)).error <= 1
 
 
 def test_drawn_problems_match_float64(device):

@@ -173,8 +173,10 @@ def test_a_step_is_captured_and_replayed(gpu):
         rows = rocke.torch.embedding(weight, target) + x
         return torch.autograd.grad(linear_cross_entropy(rows, weight, target) * 2, (x, weight))
 
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         replayed = step()
     target.copy_(target.flip(0) // 2)
     graph.replay()

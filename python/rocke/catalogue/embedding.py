@@ -7,7 +7,7 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import ULP, Real, mismatch, real, worst_error
-from rocke.catalogue._fields import FLOATS, NUMBERS, dtype_among, flag, share
+from rocke.catalogue._fields import FLOATS, NUMBERS, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 
 
@@ -66,7 +66,7 @@ class Embedding(Problem):
 
 
 class EmbeddingBackward(Problem):
-    """The gradient of an embedding's table."""
+    """The gradient of an embedding's table. Half of the tokens have one id."""
 
     op = "embedding_backward"
     tokens: int = flag(64, "ids")
@@ -74,12 +74,11 @@ class EmbeddingBackward(Problem):
     dim: int = flag(512, "elements of a row")
     dtype: str = flag("bf16", type=dtype_among(*FLOATS))
     id_dtype: str = flag("i64", type=dtype_among("i32", "i64"))
-    repeated: float = flag(0.0, "the share of the tokens that have one id", type=share)
 
     def inputs(self, data: Data) -> dict[str, Any]:
         def ids(random: np.random.Generator) -> Any:  # one past each end is outside
             drawn = random.integers(-1, self.rows + 1, self.tokens)
-            return np.where(random.random(self.tokens) < self.repeated, self.rows // 2, drawn)
+            return np.where(random.random(self.tokens) < 0.5, self.rows // 2, drawn)
 
         return {
             "dout": data.normal((self.tokens, self.dim), self.dtype),
@@ -92,6 +91,6 @@ class EmbeddingBackward(Problem):
 
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (Embedding(33, 10, 1024), Embedding(70, 5, 77, "f32", "i32"))
-    yield EmbeddingBackward(300, 9, 24, repeated=0.6, padding_idx=1)
+    yield EmbeddingBackward(300, 9, 24, padding_idx=1)
     if not device.emulated:
-        yield from (Embedding(4096, 8192), EmbeddingBackward(9000, 5000, 777, repeated=0.5))
+        yield from (Embedding(4096, 8192), EmbeddingBackward(9000, 5000, 777))

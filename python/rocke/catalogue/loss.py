@@ -8,7 +8,7 @@ import numpy as np
 
 from rocke._native import Device
 from rocke.catalogue._accuracy import ULP, Real, real, worst_error
-from rocke.catalogue._fields import FLOATS, dtype_among, finite, flag, share
+from rocke.catalogue._fields import FLOATS, dtype_among, flag
 from rocke.catalogue._problem import Arrays, Data, Problem
 
 
@@ -136,12 +136,11 @@ class LinearCrossEntropy(Problem):
     vocabulary: int = 2048
     dtype: str = flag("bf16", type=dtype_among(*FLOATS))
     bias: bool = False
-    ignored: float = flag(0.25, "the share of the targets that are ignored", type=share)
     reduction: str = flag("mean", choices=("mean", "sum", "none"))
 
     def inputs(self, data: Data) -> dict[str, Any]:
         def targets(random: np.random.Generator) -> Any:
-            ignored = random.random(self.tokens) < self.ignored
+            ignored = random.random(self.tokens) < 0.25
             chosen = random.integers(0, max(self.vocabulary, 1), self.tokens)
             return np.where(ignored, self.options().get("ignore_index", -100), chosen)
 
@@ -177,12 +176,11 @@ class Rescale(Problem):
     op = "rescale"
     elements: int = 65536
     dtype: str = flag("bf16", type=dtype_among(*FLOATS))
-    factor: float = flag(0.3, type=finite)
 
     def inputs(self, data: Data) -> dict[str, Any]:
         return {
             "x": data.made((self.elements,), self.dtype, lambda _: self._before()),
-            "factor": data.made((), "f32", lambda _: self.factor),
+            "factor": data.made((), "f32", lambda _: 0.3),
         }
 
     def error(self, arrays: Arrays) -> float:

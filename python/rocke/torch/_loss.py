@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rocke.torch._gradients import Wanted
-from rocke.torch._library import autocast, check_constant, unobserved
+from rocke.torch._library import autocast, check_constant
 from rocke.torch._operations import call, gradient, when_recording
 
 _DIFFERENTIABLE = ("x", "weight", "bias")
@@ -130,9 +130,9 @@ def _scale_gradients(
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    if torch.is_grad_enabled() or not unobserved((gradient, factor)):
+    if torch.is_grad_enabled() or type(gradient) is not Tensor or type(factor) is not Tensor:
         return (gradient.float() * factor).to(dtype)  # a compiler fuses this with what follows
     if gradient.dtype != dtype or torch._C._autograd._get_current_graph_task_keep_graph():
         return torch.ops.rocke.elementwise(gradient, factor, function="mul", out_dtype=dtype)
-    torch.ops.rocke.rescale(gradient, factor)
+    torch.ops.rocke.rescale(gradient := gradient.detach(), factor)
     return gradient

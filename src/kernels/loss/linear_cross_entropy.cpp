@@ -5,7 +5,7 @@
 //                |
 //                v                              1. logits = x weight' + bias
 //   logits  | tokens x vocabulary |             2. the tokens' losses; the logits become G, their
-//                |          |                      gradient (loss_rows.cpp)
+//                |          |                      gradient (token_loss.cpp)
 //                v          v                   3. dx = G weight
 //   dx      | chunk 0 |   dweight               4. dweight += G' x, and dbias += the sum of G's
 //   rows
@@ -13,13 +13,13 @@
 // linear_cross_entropy stops after the losses. Its backward op gives the loss too, so a training
 // step whose loss is one number walks once, before the gradient of that number is known.
 #include <algorithm>
-#include <bit>
 #include <cfloat>
 
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
-#include "kernels/loss/loss_rows.h"
+#include "kernels/loss/token_loss.h"
+#include "kernels/loss/totals.h"
 #include "support/error.h"
 #include "support/numbers.h"
 #include "support/text.h"
@@ -36,17 +36,19 @@ constexpr int64_t kMostRoundedChunks = 4;
 // within 1 of zero, so no loss scale that a caller could apply to it would keep more of it.
 constexpr double kFloat16Lift = 0x1p15;
 
+constexpr int64_t kMostLossExtent = int64_t{1} << 28;
+
 enum class LossReduction : uint8_t { Mean, Sum, None };
 
-struct LossConfig {
-  int tokens = 0;                 // of a chunk
-  RowConfig rows = {.lanes = 0};  // of the kernel on its logits; 0 leaves it to the estimator
+struct LossConfig : TokenLossConfig {
+  int tokens = 0;  // of a chunk
 };
 
 std::vector<Setting> settings_of(LossConfig& config) {
-  std::vector<Setting> all = settings_of(config.rows);
-  all.insert(all.begin(), {"tokens", config.tokens});
-  return all;
+  return {{"tokens", config.tokens},
+          {"threads", config.threads},
+          {"runs", config.runs},
+          {"kept", config.kept}};
 }
 
 bool gives_gradients(const Call& call) { return call.operation().name.ends_with("backward"); }
@@ -58,8 +60,10 @@ LossReduction loss_reduction(const Call& call) {
   return reduction;
 }
 
-LossRule loss_rule(const Call& call) {
-  LossRule rule{call.get<int64_t>("ignore_index", -100), call.get<double>("label_smoothing")};
+// The part of each chunk's job that the options give.
+TokenLossJob loss_rule(const Call& call) {
+  TokenLossJob rule{.ignore_index = call.get<int64_t>("ignore_index", -100),
+                    .smoothing = call.get<double>("label_smoothing")};
   if (!(rule.smoothing >= 0 && rule.smoothing <= 1))
     fail("label_smoothing is {}, but must be from 0 to 1.", rule.smoothing);
   const auto positive = [&](std::string_view option) {
@@ -87,11 +91,11 @@ void check_loss(Call& call) {
         "x has shape {} and weight has shape {}, but they must be [..., hidden] and [vocabulary, "
         "hidden].",
         shape_text(x.shape), shape_text(weight.shape));
-  check_range("the vocabulary", weight.size(0), 1, tile::kMaxExtent);
+  check_range("the vocabulary", weight.size(0), 1, kMostLossExtent);
   const Extents tokens(x.shape.begin(), x.shape.end() - 1);
   require_index("target", call["target"].dtype);
   require_shape(call, "target", tokens);
-  check_range("the number of tokens", call["target"].elements(), 0, tile::kMaxExtent);
+  check_range("the number of tokens", call["target"].elements(), 0, kMostLossExtent);
   if (call.has("bias")) require_float("bias", call["bias"].dtype);
   require_shape(call, "bias", {weight.size(0)});
   loss_rule(call);
@@ -154,8 +158,8 @@ class LossWalk {
     if (work_) return;
     if (dbias_parts_) add_dbias();
     if (reduction_ != LossReduction::None)
-      add_loss_total(planner_, rule_, target_, losses_, reduction_ == LossReduction::Mean,
-                     call_["loss"]);
+      add_loss_total(planner_, target_, rule_.ignore_index, losses_,
+                     reduction_ == LossReduction::Mean, call_["loss"]);
     results_.deliver();
   }
 
@@ -176,14 +180,15 @@ class LossWalk {
     const bool lifts = x_.dtype == DType::F16 && !call_.has("dloss");
     const bool mean = reduction_ == LossReduction::Mean;
     if (call_.has("dloss"))
-      scale_.dloss =
+      rule_.dloss =
           reduction_ == LossReduction::None ? input("dloss") : stretched(call_["dloss"], {tokens_});
-    scale_.factor = lifts ? kFloat16Lift : rule_.logit_scale;
+    const double factor = lifts ? kFloat16Lift : rule_.logit_scale;
+    if (call_.has("dx") || call_.has("dweight") || call_.has("dbias")) rule_.factor = factor;
     if (mean || lifts) {
       const TensorArg divisor = planner_.workspace(DType::F32, {});
-      add_target_count(planner_, rule_, mean ? target_ : narrowed(target_, 0, 0, 0),
-                       scale_.factor / rule_.logit_scale, divisor);
-      (lifts ? late_divisor_ : scale_.divisor) = divisor;
+      add_target_count(planner_, mean ? target_ : narrowed(target_, 0, 0, 0), rule_.ignore_index,
+                       factor / rule_.logit_scale, divisor);
+      (lifts ? late_divisor_ : rule_.divisor) = divisor;
     }
     if (call_.has("dx")) dx_ = result("dx");
     if (call_.has("dbias")) dbias_parts_ = planner_.workspace(DType::F32, {chunks_, vocabulary_});
@@ -212,11 +217,8 @@ class LossWalk {
     }
     if (is_batch_invariant(call_)) make_batch_invariant(product);
     check_call(product);
-    if (!writes_nothing(product)) state(best_candidate(product, planner_.machine));
-  }
-
-  void state(const Candidate& step) {
-    for (Work each : step.work) {
+    if (writes_nothing(product)) return;
+    for (Work each : best_candidate(product, planner_.machine).work) {
       each.launches *= static_cast<double>(chunks_);
       work_->push_back(each);
     }
@@ -241,18 +243,16 @@ class LossWalk {
                   narrowed(logits, 1, first, count), false, {{"bias", bias}});
     });
 
-    RowJob job = token_loss_job(rule_, logits, own(target_), own(losses_));
-    job.invariant = is_batch_invariant(call_);
-    if (dx_ || sums_ || dbias_parts_) {
-      GradientScale scale = scale_;
-      if (scale.dloss) scale.dloss = own(*scale.dloss);
-      add_logit_gradients(job, scale);
-    }
+    TokenLossJob job = rule_;
+    job.logits = logits;
+    job.target = own(target_);
+    job.losses = own(losses_);
+    if (job.dloss) job.dloss = own(*job.dloss);
+    const auto chunks = static_cast<double>(chunks_);
     if (work_)
-      state(ranked(row_candidates(job, planner_.machine), planner_.machine)[0]);
+      work_->push_back(streaming((job.factor ? 2 : 1) * logits.size_in_bytes() * chunks, chunks));
     else
-      add_rows(planner_, job,
-               config_.rows.lanes == 0 ? row_config(job, planner_.machine) : config_.rows);
+      add_token_losses(planner_, job, config_);
 
     if (dx_) add_dx(logits, own(*dx_));
     if (sums_) add_dweight(logits, own(x_), index);
@@ -303,7 +303,7 @@ class LossWalk {
   Planner& planner_;
   std::vector<Work>* work_;
   DenseResults results_{planner_};
-  const LossRule rule_ = loss_rule(call_);
+  TokenLossJob rule_ = loss_rule(call_);
   const LossReduction reduction_ = loss_reduction(call_);
   const int64_t tokens_ = call_["target"].elements(), vocabulary_ = call_["weight"].size(0);
   const int64_t chunk_ = std::min<int64_t>(config_.tokens, tokens_);
@@ -313,7 +313,6 @@ class LossWalk {
                                 ? result("loss")
                                 : planner_.workspace(DType::F32, {tokens_});
   const TensorArg logits_ = planner_.workspace(x_.dtype, {chunk_, logits_pitch(call_)});
-  GradientScale scale_;
   std::optional<TensorArg> late_divisor_;  // of the gradients, where G is lifted
   std::optional<TensorArg> dx_;
   std::optional<TensorArg> sums_;         // of dweight over the chunks so far
@@ -322,7 +321,7 @@ class LossWalk {
 
 std::vector<Candidate> loss_candidates(const Call& call, const Machine& machine) {
   const int64_t tokens = call["target"].elements();
-  if (tokens == 0) return {{Settings::of(LossConfig{1}, 1), {streaming(0)}}};
+  if (tokens == 0) return {{Settings::of(LossConfig{{}, 1}, 1), {streaming(0)}}};
   const int64_t row_bytes = logits_pitch(call) * bytes(call["x"].dtype);
   // Only the sums of dweight make a long chunk much quicker than a short one.
   const int64_t share = gives_gradients(call) && call.has("dweight") ? 1 : 2;
@@ -337,7 +336,7 @@ std::vector<Candidate> loss_candidates(const Call& call, const Machine& machine)
     const int64_t even = ceil_div(tokens, chunks);
     const int64_t length = even > grain ? round_up(even, grain) : even;
     if (std::exchange(before, length) == length) continue;
-    const LossConfig config{static_cast<int>(length)};
+    const LossConfig config{{}, static_cast<int>(length)};
     Candidate& made = all.emplace_back(Settings::of(config, 1));
     Planner scratch(machine, 0);
     LossWalk(call, config, scratch, &made.work).plan();
@@ -351,9 +350,11 @@ void plan_loss(const Call& call, const Settings& settings, Planner& planner) {
   const int64_t tokens = call["target"].elements();
   check_range("tokens, the length of a chunk,", config.tokens,
               std::max<int64_t>(ceil_div(tokens, kMostChunks), 1), tile::kMaxExtent);
+  if (is_batch_invariant(call) && (config.threads >= 0 || config.runs != LossConfig().runs))
+    fail("under batch_invariant, the vocabulary decides threads and runs. Leave them out.");
   if (tokens > 0) return LossWalk(call, config, planner).plan();
   if (const LossReduction reduction = loss_reduction(call); reduction != LossReduction::None)
-    add_loss_total(planner, loss_rule(call), planner.workspace(DType::I32, {0}),
+    add_loss_total(planner, planner.workspace(DType::I32, {0}), 0,
                    planner.workspace(DType::F32, {0}), reduction == LossReduction::Mean,
                    call["loss"]);
   for (const char* port : {"dweight", "dbias"})
