@@ -1,5 +1,6 @@
 """Autograd through the causal convolution."""
 
+# ruff: noqa: E402
 from functools import partial
 
 import pytest

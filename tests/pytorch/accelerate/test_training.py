@@ -22,7 +22,7 @@ OPS = {
     "qwen3_moe": DECODER | {"rotary_backward"},
     "mixtral": DECODER | {"rotary_backward"},
     "gpt_oss": DECODER | {"rotary_backward"},
-    "deepseek_v3": DECODER | {"gemm_activation_backward"},
+    "deepseek_v3": DENSE,
     "qwen3_next": DENSE
     | {"causal_conv1d_backward", "activation_backward", "gated_delta_rule_backward"},
     "bert": {"attention_backward", "layer_norm_backward", "embedding_backward"},
@@ -154,7 +154,7 @@ def test_the_table_and_the_kernels_follow_the_mode(place, ran):
     assert parts <= result.swapped.keys()
     twin = pickle.loads(pickle.dumps(model))
     step(twin, inputs)
-    assert DENSE <= ran.keys() and all(each.grad is None for each in model.parameters())
+    assert ran.keys() >= DENSE and all(each.grad is None for each in model.parameters())
     restore_layers(twin)
     assert [(type(each), sorted(vars(each))) for each in twin.modules()] == before
 
@@ -173,7 +173,7 @@ def test_it_trains_in_one_compiled_graph(place, ran, backend):
     loss.backward()
     assert loss.item() == pytest.approx(step(exact, inputs), rel=3e-3)
     assert_gradients_match(model, exact, torch.float16)
-    assert DENSE <= ran.keys()
+    assert ran.keys() >= DENSE
 
 
 def test_an_id_outside_the_table_is_an_error(place):

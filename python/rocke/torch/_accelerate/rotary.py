@@ -24,21 +24,27 @@ from rocke.torch._layers import FLOATS, ForTraining, Replaced, is_plain, records
 from rocke.torch._library import autocasting
 from rocke.torch._operations import call
 
-_FUNCTION = "apply_rotary_pos_emb"
+_FUNCTIONS = frozenset(("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave"))
 # How a table is made of one with a column for each pair.
 _REPEATS: dict[str, Callable[[Tensor], Tensor]] = {
     "halves": lambda table: torch.cat([table, table], -1),
     "neighbours": lambda table: table.repeat_interleave(2, -1),
     "none": lambda table: table,
 }
-# By the table's repeat and whether it covers the whole head: whether neighbours make a pair.
-Forms = dict[tuple[str, bool], bool]
+# By the table's repeat and whether it covers the whole head, the pairs: "halves", "neighbours", or
+# "parted" for neighbours that the result has in its two halves, as DeepSeek's does.
+Forms = dict[tuple[str, bool], str]
 
 
 def _angles(table: Tensor, repeat: str) -> Tensor:
     if repeat == "halves":
         return table[..., : table.shape[-1] // 2]
     return table[..., ::2] if repeat == "neighbours" else table
+
+
+def _count_writes(table: Tensor) -> int | None:
+    """A write to a table voids its mark."""
+    return None if torch.compiler.is_compiling() or table.is_inference() else table._version
 
 
 class RotaryTables(ForTraining):
@@ -51,7 +57,7 @@ class RotaryTables(ForTraining):
             if self.training and isinstance(positions, Tensor):
                 repeat = self._rocke_repeats.get(positions.ndim)
                 for table in tables if repeat else ():
-                    table._rocke_repeat = repeat
+                    table._rocke_repeat, table._rocke_writes = repeat, _count_writes(table)
             return tables
 
         return {"forward": forward}
@@ -85,7 +91,7 @@ class Rotating(ForTraining):
     @classmethod
     def _rocke_members(cls, original: Any) -> dict[str, Any]:
         scope = globals_of(original.forward)
-        scope[_FUNCTION] = _stand_in(scope[_FUNCTION], _forms_of(original))
+        scope |= {name: _stand_in(scope[name], each) for name, each in _study(original).items()}
         ours = with_globals(original.forward, scope)
 
         @wraps(original.forward)
@@ -101,9 +107,9 @@ def _stand_in(theirs: Any, forms: Forms) -> Callable[..., Any]:
             q, k, cos, sin = args
             repeat = cos._rocke_repeat
             cos, sin = _angles(cos, repeat), _angles(sin, repeat)
-            interleaved = forms.get((repeat, 2 * cos.shape[-1] == q.shape[-1]))
-            if interleaved is not None and 2 * cos.shape[-1] <= q.shape[-1]:
-                return _rotated(q, cos, sin, interleaved), _rotated(k, cos, sin, interleaved)
+            pairs = forms.get((repeat, 2 * cos.shape[-1] == q.shape[-1]))
+            if pairs is not None and 2 * cos.shape[-1] <= q.shape[-1]:
+                return _rotated(q, cos, sin, pairs), _rotated(k, cos, sin, pairs)
         return theirs(*args, **keywords)
 
     return apply
@@ -113,6 +119,8 @@ def _takes(q: Any, k: Any, cos: Any, sin: Any) -> bool:
     """q and k are [batch, heads, tokens, dim], and the tables [batch or 1, tokens, columns]."""
     repeat = getattr(cos, "_rocke_repeat", None)
     if repeat is None or getattr(sin, "_rocke_repeat", None) != repeat or cos.shape != sin.shape:
+        return False
+    if any(_count_writes(each) not in (None, each._rocke_writes) for each in (cos, sin)):
         return False
     if cos.ndim != 3 or cos.dtype not in FLOATS or records_gradient(cos, sin):
         return False
@@ -127,25 +135,33 @@ def _takes(q: Any, k: Any, cos: Any, sin: Any) -> bool:
     return True
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    x = x.transpose(1, 2)
+def _parted(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, 2)).mT.flatten(-2)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, pairs: str) -> Tensor:
+    x = _parted(x.transpose(1, 2)) if pairs == "parted" else x.transpose(1, 2)
     rows = x if cos.shape[0] == 1 else x.flatten(0, 1)
     tensors = {"x": rows, "cos": cos.flatten(0, 1), "sin": sin.flatten(0, 1)}
-    out = call("rotary", tensors | {"interleaved": interleaved}, *tensors.values())
+    out = call("rotary", tensors | {"interleaved": pairs == "neighbours"}, *tensors.values())
     return out.view(x.shape).transpose(1, 2)
 
 
 @cache
-def _forms_of(kind: Any) -> Forms:
+def _study(kind: Any) -> dict[str, Forms]:
+    """Each function that its forward names. It raises if that forward cannot be given others."""
     scope = globals_of(kind.forward)
-    if attempt(with_globals, kind.forward, scope) is None:
-        return {}
-    function = undecorated(scope[_FUNCTION])
-    found = {key: attempt(_probe_function, function, *key) for key in product(_REPEATS, (1, 0))}
-    return {(key[0], bool(key[1])): each for key, each in found.items() if each is not None}
+    with_globals(kind.forward, scope)
+    names = (name for name in _FUNCTIONS if mentions(kind.forward, frozenset([name])))
+    return {name: _forms_of(undecorated(scope[name])) for name in names}
 
 
-def _probe_function(function: Any, repeat: str, whole: bool) -> bool | None:
+def _forms_of(function: Any) -> Forms:
+    cases = product(_REPEATS, (True, False))
+    return {case: pairs for case in cases if (pairs := attempt(_probe_function, function, *case))}
+
+
+def _probe_function(function: Any, repeat: str, whole: bool) -> str | None:
     with probing() as random:
         q, k, (cos, sin) = (
             random(2, 3, 5, 24),
@@ -163,9 +179,14 @@ def _probe_function(function: Any, repeat: str, whole: bool) -> bool | None:
 
     halves = slice(pairs), slice(pairs, 2 * pairs)
     neighbours = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    for interleaved, places in ((False, halves), (True, neighbours)):
-        if all(agrees(out, rotated(x, *places)) for out, x in zip(given, (q, k), strict=True)):
-            return interleaved
+    forms = {
+        "halves": lambda x: rotated(x, *halves),
+        "neighbours": lambda x: rotated(x, *neighbours),
+        "parted": lambda x: rotated(_parted(x), *halves),
+    }
+    for name, form in forms.items():
+        if all(agrees(out, form(x)) for out, x in zip(given, (q, k), strict=True)):
+            return name
     return None
 
 
@@ -177,15 +198,19 @@ def take(model: nn.Module, changes: Changes) -> list[Row]:
     layers = [
         each
         for each in model.modules()
-        if mentions(_kind_of(each).forward, frozenset([_FUNCTION])) and _is_free(each, Rotating)
+        if mentions(_kind_of(each).forward, _FUNCTIONS) and _is_free(each, Rotating)
     ]
-    known = {each: attempt(_forms_of, _kind_of(each)) or {} for each in layers}
+    known = {each: (attempt(_study, _kind_of(each)) or {}).values() for each in layers}
     rows = []
     for name, maker in model.named_modules():
         if "RotaryEmbedding" not in type(maker).__name__ or not _is_free(maker, RotaryTables):
             continue
         found = {2 + len(axes): attempt(_probe_tables, maker, axes) for axes in ((), (3,))}
-        users = [each for each in layers if any(key[0] in found.values() for key in known[each])]
+        users = [
+            each
+            for each in layers
+            if any(repeat in found.values() for forms in known[each] for repeat, _ in forms)
+        ]
         if not users:
             continue
         for module in (maker, *users):
