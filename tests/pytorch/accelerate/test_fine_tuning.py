@@ -91,15 +91,6 @@ def test_the_losses_follow_pytorchs_for_200_steps(gpu, ran, name, way):
     call = accelerate(model) if way == "accelerate" else torch.compile(model, backend="rocke")
     ours = losses_of(model, call)
     assert wide[-1] < wide[0] / 4
-    print(
-        name,
-        way,
-        wide[::40],
-        (ours - wide).abs().mean(),
-        (plain - wide).abs().mean(),
-        (ours - plain).abs().mean(),
-        ran,
-    )
     assert (ours - wide).abs().mean() <= 1.5 * (plain - wide).abs().mean()
     assert ran["attention_backward"] == 400
     assert ran["gemm_activation_backward" if name == "llama" else "fused_moe_backward"] == 400
