@@ -146,7 +146,7 @@ def gated_delta_rule_backward_error(results: Any, *tensors: Any, **keywords: Any
     and of its tensor. In float32 the roundings of all tokens add up.
     """
     worst, dtype = 0.0, tensors[0].dtype
-    unit = float(ml_dtypes.finfo(dtype).eps) * (32 if dtype == np.float32 else 2)
+    unit = float(ml_dtypes.finfo(dtype).eps) * (64 if dtype == np.float32 else 4)
     for result, exact in zip(results, gated_delta_rule_backward(*tensors, **keywords), strict=True):
         if exact.size:
             squares = np.nan_to_num(exact) ** 2

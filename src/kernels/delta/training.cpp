@@ -16,21 +16,26 @@ namespace {
 struct TrainingConfig {
   int chunk = 64;  // or 0, to go a token at a time
   int waves = 4;
+  int tune = 0;
 };
 
 std::vector<Setting> settings_of(TrainingConfig& config) {
-  return {{"chunk", config.chunk}, {"waves", config.waves}};
+  return {{"chunk", config.chunk}, {"waves", config.waves}, {"tune", config.tune}};
 }
 
 TrainingSpec training_spec(const Call& call, const TrainingConfig& config) {
   const bool backward = call.operation().name != "gated_delta_rule";
+  const auto keys = static_cast<int>(call["k"].size(-1)),
+             values = static_cast<int>(call["v"].size(-1));
   return {.dtype = call["q"].dtype,
           .g = call["g"].dtype,
           .beta = call["beta"].dtype,
-          .keys = round_up(static_cast<int>(call["k"].size(-1)), kHeadGrain),
-          .values = round_up(static_cast<int>(call["v"].size(-1)), kHeadGrain),
+          .keys = round_up(keys, kHeadGrain),
+          .values = round_up(values, kHeadGrain),
+          .padding = {round_up(keys, kHeadGrain) - keys, round_up(values, kHeadGrain) - values},
           .chunk = config.chunk,
           .waves = config.waves,
+          .tune = config.tune,
           .backward = backward,
           .packed = is_packed(call),
           .normalize = call.get<bool>("normalize"),
@@ -86,6 +91,7 @@ class TrainingPlanner {
       spec_.guarded = true;
     }
     spec_.chunk = 0;
+    spec_.tune = 0;
     spec_.waves = TrainingSpec().waves;
     by_tokens();
     planner_.workspace_bytes = std::max(planner_.workspace_bytes, most);
@@ -112,7 +118,7 @@ class TrainingPlanner {
     }
     arguments_.set("sequences", count_).set("tokens", tokens_).set("places", int64_t{0});
     arguments_.set("heads", heads_).set("group", heads_ / key_heads_).set("key_heads", key_heads_);
-    arguments_.set("keys", keys_).set("values", values_).set("scale", scale_of(call_));
+    arguments_.set("scale", scale_of(call_));
     arguments_.set("slices", int64_t{1}).set("terms", keys_);
     // A start beyond the range of int32 must stay past the tensors, and not wrap into them.
     if (spec_.packed)
@@ -130,13 +136,9 @@ class TrainingPlanner {
       arguments_.set("dfinal", dense_as(planner_, call_["dfinal_state"], DType::F32));
   }
 
-  // A tensor of tokens in the workspace, with each head's tokens together.
-  TensorArg make_tokens(const char* name, DType dtype, int64_t heads, int64_t dim) {
+  void make_tokens(const char* name, DType dtype, int64_t heads, int64_t dim) {
     const int64_t batch = spec_.packed ? 1 : count_;
-    TensorArg made =
-        permuted(planner_.workspace(dtype, {batch, heads, tokens_, dim}), {0, 2, 1, 3});
-    arguments_.set(name, made);
-    return made;
+    arguments_.set(name, planner_.workspace(dtype, {batch, tokens_, heads, dim}));
   }
 
   void make_parts(int64_t heads, int64_t terms) {
@@ -289,8 +291,9 @@ void plan_training(const Call& call, const Settings& settings, Planner& planner)
   const auto config = settings.as(TrainingConfig{usual_chunk(call, planner.machine.target)});
   if (config.chunk != 0 && !has_training_chunks(call))
     fail("float32 and gates by channel go a token at a time. Leave out config=.");
-  checked_spec(Settings::of(training_spec(call, config)), planner.machine.target,
-               config.chunk != 0);
+  if (call["v"].size(-1) > 0)
+    checked_spec(Settings::of(training_spec(call, config)), planner.machine.target,
+                 config.chunk != 0);
   TrainingPlanner(call, config, planner).plan();
 }
 

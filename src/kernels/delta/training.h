@@ -49,8 +49,10 @@ inline constexpr int kHeadGrain = 64;  // a spec's head sizes are multiples of i
 struct TrainingSpec {
   DType dtype = DType::BF16, g = DType::F32, beta = DType::F32;
   int keys = 128, values = 128;
-  int chunk = 0;  // its tokens, or 0 to go a token at a time
-  int waves = 4;  // of the sweep
+  std::array<int, 2> padding{};  // by how many those exceed the heads' sizes
+  int chunk = 0;                 // its tokens, or 0 to go a token at a time
+  int waves = 4;                 // of the sweep
+  int tune = 0;
   bool backward = true;
   bool packed = false, normalize = false, by_channel = false;
   bool initial = false;
@@ -89,7 +91,7 @@ inline constexpr int kFinishTokens = 8;  // that a workgroup of delta_finish tak
 // are given, their inverse lengths nq and nk are in here. But for f16, nq includes the scale.
 enum ChunkRow : uint8_t {
   kRowBeta,
-  kRowKeySince,    // e nk
+  kRowKeySince,    // -e nk
   kRowKeyUntil,    // l nk
   kRowQuerySince,  // e nq
   kRowLasting,     // beta l nk
@@ -195,6 +197,8 @@ void copy_out(const tile::Team& team, const tile::SharedTile& from, const tile::
 tile::Tile multiply_add(const tile::Tile& a, const tile::Tile& b, const tile::Tile& c);
 // The tile itself if there is no factor.
 tile::Tile scaled_by(const tile::Tile& tile, ir::Value factor);
+// Has it computed by here. LLVM would put that off to its use, past a wait or a product's fence.
+tile::Tile settled(const tile::Tile& tile);
 tile::Tile zeros_in(const tile::Team& team, const tile::Layout& layout);
 tile::Tile widened_to_f32(const tile::Tile& tile);
 // Zeros but where an element's row less its column is `least` or more.

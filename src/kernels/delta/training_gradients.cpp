@@ -16,8 +16,8 @@
 //   +------+------+           |   M2   |  half 1
 //   dQ, dK and their terms    +--------+
 //
-//   1. for each block of values: the three products with S and Z, those for M1 and M2, and dV
-//   2. those three join dQ and dK; M1 and M2 go to LDS, as do the sums for dg and dbeta
+//   1. for each block of values: the three terms with S and Z, the products for M1 and M2, and dV
+//   2. M1 and M2 go to LDS, as do the sums for dg and dbeta
 //   3. the products of M1 and M2, and dg
 //   4. after the last head, the gradient of normalising
 #include "ir/math.h"
@@ -99,8 +99,8 @@ class GradientsKernel {
 
   // What the blocks of values add up to, for one head.
   struct Terms {
-    Tile read, undone, written;  // dO S', W S' and E Z'
-    Tile pairs;                  // dO E' or W E'
+    Tile pairs;                 // dO E' or W E'
+    Tile from_state, to_state;  // what passes from S to each token, and from it to Z
     Tile dbeta;
     Value through;  // the sum of S Z
   };
@@ -206,18 +206,21 @@ class GradientsKernel {
                        {b_.integer(row), o_.zero}, {rows, size_});
   }
 
-  Terms take_values(Value head) const {
+  Terms take_values(Value head) {
     const int run = std::min(8, size_ * depth_ / team_.threads());
     const Layout rows = Layout::spread({size_, depth_}, 1, run, team_.threads());
-    const Tile beta = load(team_, turned(factor_rows(head, kRowBeta, 1)), rows.collapsed(1));
-    Terms sums{wide_.zeros(),
-               wide_.zeros(),
-               wide_.zeros(),
-               square_.zeros(),
-               zeros_in(team_, rows.collapsed(1)),
-               b_.real(0)};
-    const Carried carried = sums.read.carried() + sums.undone.carried() + sums.written.carried() +
-                            sums.pairs.carried() + sums.dbeta.carried() + Carried{&sums.through};
+    const Layout& c = wide_.c();
+    const auto factor = [&](ChunkRow row, const Layout& layout, Value gain) {
+      return scaled_by(load(team_, turned(factor_rows(head, row, 1)), layout.collapsed(1)), gain);
+    };
+    const Tile beta = factor(kRowBeta, rows, dv_loss_),
+               of_reads = factor(kRowQuerySince, c, dout_gain_);
+    const Tile of_undone = factor(kRowUndone, c, {}), of_writes = factor(kRowLasting, c, {});
+    const Tile zeros = zeros_in(team_, c.collapsed(1));
+    Terms sums{square_.zeros(), zeros, zeros, zeros_in(team_, rows.collapsed(1)), b_.real(0)};
+    const Carried carried = dq_.carried() + dk_.carried() + sums.pairs.carried() +
+                            sums.from_state.carried() + sums.to_state.carried() +
+                            sums.dbeta.carried() + Carried{&sums.through};
     b_.loop(o_.zero, b_.integer(value_blocks()), b_.integer(1), carried + pipe_->carried(),
             [&](Value block) {
               const Team team = team_.anew();
@@ -225,30 +228,44 @@ class GradientsKernel {
               const std::vector<SharedTile> t = acquire(1);
               clear_other_tokens(team, spec_, o_.sequence.length - first_,
                                  {t[kDout], t[kDchanges], t[kErrors]});
-              sums.read = wide_.add(t[kDout], t[kStates], depth_, sums.read);
-              sums.undone = wide_.add(t[kDchanges], t[kStates], depth_, sums.undone);
-              sums.written = wide_.add(t[kErrors], t[kDstates], depth_, sums.written);
+              // A term's products with q or k are what passes between its token and a state.
+              const auto join = [&](Tile& gradient, Tile& passing, const Tile& term, int given,
+                                    const Tile& by) {
+                Tile dots = zeros;
+                add_products(dots, term, widened_to_f32(load(team, keys_[given], c)));
+                gradient = settled(multiply_add(term, by, gradient));
+                passing = settled(multiply_add(dots, by, passing));
+              };
+              const Tile read = wide_.add(t[kDout], t[kStates], depth_);
+              const Tile undone = wide_.add(t[kDchanges], t[kStates], depth_);
               sums.pairs =
                   square_.add(by_half(t[kDout], t[kDchanges]), t[kErrors], depth_, sums.pairs);
 
               const Tile dchanges = widened_to_f32(load(team, t[kDchanges], rows));
               add_products(sums.dbeta, dchanges, widened_to_f32(load(team, t[kErrors], rows)));
+              sums.dbeta = settled(sums.dbeta);
               Window dv = of_values("dv", head, block);
               if (!whole()) dv = only_if(dv, equal(block_, 0));
-              store(team, dv, convert(dchanges * scaled_by(beta, dv_loss_), spec_.dtype));
+              store(team, dv, convert(dchanges * beta, spec_.dtype));
+
+              join(dq_, sums.from_state, wide_.result(read, 2), 0, of_reads);
+              const Tile written = wide_.add(t[kErrors], t[kDstates], depth_);
+              join(dk_, sums.from_state, wide_.result(undone, 2), 1, of_undone);
               const Layout all =
                   Layout::spread({width_, depth_}, t[kStates].layout.inner,
                                  std::min(8, width_ * depth_ / team.threads()), team.threads());
               const Tile s = widened_to_f32(load(team, t[kStates], all));
               const Tile z = widened_to_f32(load(team, t[kDstates], all));
+              std::array<Value, 4> chains = {sums.through, b_.real(0), b_.real(0), b_.real(0)};
               for (int slot = 0; slot < all.slot_count(); ++slot)
-                sums.through = fma(s.slots(slot, 1), z.slots(slot, 1), sums.through);
+                chains[slot % 4] = fma(s.slots(slot, 1), z.slots(slot, 1), chains[slot % 4]);
+              sums.through = ir::pinned(chains[0] + chains[1] + (chains[2] + chains[3]));
 
-              for (Tile* each : {&sums.read, &sums.undone, &sums.written})
-                *each = wide_.result(*each);
+              const Tile last = wide_.result(written);
               sums.pairs = square_.result(sums.pairs);
               pipe_->end_turn();
               pipe_->release(1);
+              join(dk_, sums.to_state, last, 1, of_writes);
             });
     sums.dbeta = reduce_threads(team_, sums.dbeta, rows, 1, std::plus());
     return sums;
@@ -277,24 +294,9 @@ class GradientsKernel {
     };
     write_gate("dbeta", o_.zero + 1, o_.zero, terms.dbeta, equal(block_, 0));
 
-    // A term's products with q or k are what passes between its token and a state.
-    const Layout& c = wide_.c();
-    const auto join = [&](Tile& gradient, const Tile& term, const Tile& given, ChunkRow row,
-                          Value gain) {
-      const Tile factor = scaled_by(factors_along(team, factors_, row, c, 0), gain);
-      Tile passing = zeros_in(team, c.collapsed(1));
-      add_products(passing, term, given);
-      gradient = multiply_add(term, factor, gradient);
-      return passing * factor;
-    };
     TokenSums sums(team, table_);
-    Tile from_state =
-        join(dq_, terms.read, widened_to_f32(load(team, keys_[0], c)), kRowQuerySince, dout_gain_);
-    const Tile k = widened_to_f32(load(team, keys_[1], c));
-    from_state = from_state + join(dk_, terms.undone, k, kRowUndone, {});
-    const auto to_state = sums.post(join(dk_, terms.written, k, kRowLasting, {}), c, 1);
-    const auto entering = sums.post(from_state, c, 1);
-
+    const auto to_state = sums.post(terms.to_state, wide_.c(), 1);
+    const auto entering = sums.post(terms.from_state, wide_.c(), 1);
     const Layout& pairs = square_.c();
     const Layout stacked(
         split_digits(pairs.threads(), team.threads() / 2).first + Digits{{2, 0, size_}},

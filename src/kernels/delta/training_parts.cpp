@@ -12,14 +12,35 @@ namespace rocke::delta {
 
 using namespace tile;
 
+namespace {
+
+// On AMD, LLVM would keep the parts of each address that a loop does not change, and a counter for
+// the rest, and run out of scalar registers.
+Value unhoisted(Value x) {
+  Builder& b = *x.builder;
+  const bool hides = b.target()->has(Feature::Amdgpu) && !b.constant_of(x);
+  return hides ? b.op(ir::opcode("opaque_uniform"), {x}) : x;
+}
+
+Parameters declared(Builder& b, const TrainingSpec& spec, const Signature& signature) {
+  Parameters p = signature.declare(b);
+  p.replace("keys", {b.integer(spec.keys - spec.padding[0])});
+  p.replace("values", {b.integer(spec.values - spec.padding[1])});
+  return p;
+}
+
+}  // namespace
+
 std::vector<Setting> settings_of(TrainingSpec& spec) {
   return {{"dtype", spec.dtype},
           {"g", spec.g},
           {"beta", spec.beta},
           {"keys", spec.keys},
           {"values", spec.values},
+          {"padding", std::span(spec.padding)},
           {"chunk", spec.chunk},
           {"waves", spec.waves},
+          {"tune", spec.tune},
           {"backward", spec.backward},
           {"packed", spec.packed},
           {"normalize", spec.normalize},
@@ -36,6 +57,9 @@ TrainingSpec checked_spec(const Settings& settings, const Target& target, bool c
   check_range("values", spec.values, kHeadGrain, kMostTrainedValues);
   if (spec.keys % kHeadGrain != 0 || spec.values % kHeadGrain != 0)
     fail("keys and values must be multiples of {}.", kHeadGrain);
+  for (const int each : spec.padding)
+    if (each < 0 || each >= kHeadGrain || each % 8 != 0)
+      fail("padding is a multiple of 8 below {}, not {}.", kHeadGrain, each);
   if (!chunked) return spec;
   atom_for(spec.dtype, target);
   const bool only_long = target.has(Feature::Wgmma);
@@ -49,7 +73,7 @@ TrainingSpec checked_spec(const Settings& settings, const Target& target, bool c
 Signature training_signature(const TrainingSpec& spec, std::initializer_list<const char*> names,
                              std::initializer_list<const char*> maps) {
   Signature signature;
-  signature.integers({"sequences", "tokens", "places", "heads", "group", "keys", "values"});
+  signature.integers({"sequences", "tokens", "places", "heads", "group"});
   signature.real("scale").integers({"key_heads", "slices", "terms"});
   if (spec.packed) signature.tensor("starts", DType::I32);
   if (spec.chunk > 0 || spec.guarded) signature.tensor("status", DType::I32);
@@ -71,7 +95,9 @@ Signature training_signature(const TrainingSpec& spec, std::initializer_list<con
     if (name.ends_with("_parts") || is_one_of(name, {"factors", "inverses"}) ||
         (spec.chunk == 0 && is_one_of(name, {"errors", "dchanges"})))
       dtype = DType::F32;
-    if (!is_absent(name)) signature.tensor(name, dtype, 3);
+    // Results and the workspace are dense, since AMD has too few scalar registers for all strides.
+    const bool strided = is_one_of(name, {"q", "k", "v", "g", "beta", "dout"});
+    if (!is_absent(name)) signature.tensor(name, dtype, strided ? 3 : 0);
   }
   for (const std::string_view name : maps) {
     if (is_absent(name)) continue;
@@ -84,7 +110,7 @@ Signature training_signature(const TrainingSpec& spec, std::initializer_list<con
 
 Operands::Operands(Builder& b, const TrainingSpec& its_spec, const Signature& signature)
     : spec(its_spec),
-      p(signature.declare(b)),
+      p(declared(b, spec, signature)),
       all(p, std::max(spec.chunk, 1)),
       values(p["values"]),
       key_heads(p["key_heads"]),
@@ -98,8 +124,18 @@ void Operands::go_to(Value sequence_index, Value its_key_head) {
 
 Window Operands::of_tokens(const char* name, Value head, Value dim, const Point& origin,
                            Shape shape) const {
-  Window window = sequence.rows(p.tensor(name), head, dim).window(origin, shape);
-  window.map = p.tensor(name).map;
+  TensorView tensor = p.tensor(name);
+
+  if (tensor.strides.empty()) {
+    const std::string_view title = name;
+    const bool of_keys = title == "dq" || title == "dk" || title.ends_with("_unit") ||
+                         (spec.chunk > 0 && (title == "dq_parts" || title == "dk_parts"));
+    const Value pitch = wide(unhoisted(of_keys ? key_heads : all.heads) * dim);
+    tensor.strides = {pitch * wide(all.tokens), pitch, wide(dim)};
+    head = unhoisted(head);
+  }
+  Window window = sequence.rows(tensor, head, dim).window({unhoisted(origin[0]), origin[1]}, shape);
+  window.map = tensor.map;
   window.map_origin = {origin[1], sequence.start + origin[0], head, sequence.batch};
   return window;
 }
@@ -107,12 +143,13 @@ Window Operands::of_tokens(const char* name, Value head, Value dim, const Point&
 Window Operands::of_chunk(const char* name, Value head, Value chunk, const Point& extents,
                           const Point& origin, Shape shape) const {
   const TensorView& tensor = p.tensor(name);
-  const Value at = sequence.first_place + chunk;
+  const Value at = sequence.first_place + unhoisted(chunk), columns = extents[1];
   const TensorView view{
-      offset_by(tensor.base, wide(head) * tensor.strides[0] + wide(at) * tensor.strides[1]),
+      offset_by(tensor.base,
+                (wide(unhoisted(head)) * wide(all.places) + wide(at)) * wide(extents[0] * columns)),
       {1, kChunkBytes / bytes(tensor.dtype())},
-      {extents[0], extents[1]},
-      {wide(extents[1]), wide(zero + 1)},
+      {extents[0], columns},
+      {wide(columns), wide(zero + 1)},
       tensor.map,
       {head, at}};
   return view.window(origin, shape);
@@ -172,7 +209,8 @@ Product::Product(const Team& team, DType dtype, Shape block, int depth, int acro
       own_team_(team) {}
 
 Tile Product::left(const Tile& sums) const {
-  return relayout(own_team_, convert(sums, atom().input), a_in_registers());
+  const Tile pairs = convert(sums.rearranged(sums.layout(), 2), atom().input);
+  return relayout(own_team_, pairs, a_in_registers()).rearranged(a_in_registers(), 2);
 }
 
 Tile Product::add(const SharedTile& a, const SharedTile& b, int depth,
@@ -259,11 +297,26 @@ Tile scaled_by(const Tile& tile, Value factor) {
   return map(tile, [&](Value x) { return x * splat(factor, x.type().count); });
 }
 
+Tile settled(const Tile& tile) {
+  return map(tile, [](Value x) { return ir::pinned(x); });
+}
+
 Tile zeros_in(const Team& team, const Layout& layout) {
   return Tile::filled(layout, team.builder().real(0), 1);
 }
 
-Tile widened_to_f32(const Tile& tile) { return convert(tile, DType::F32); }
+// ptxas takes three instructions to convert a pair of bf16.
+Tile widened_to_f32(const Tile& tile) {
+  if (tile.dtype() != DType::BF16 || tile.width() % 2 != 0) return convert(tile, DType::F32);
+  return map(tile, [](Value halves) {
+    const Value words = bitcast(halves, ir::Type::vector(DType::I32, halves.type().count / 2));
+    std::vector<Value> wide;
+    for (int i = 0; i < words.type().count; ++i)
+      for (const Value bits : {slice(words, i) << 16, slice(words, i) & -0x10000})
+        wide.push_back(bitcast(bits, DType::F32));
+    return ir::pack(wide);
+  });
+}
 
 Tile lower_part(const Team& team, const Tile& tile, Value least) {
   const Point own = team.origin(tile.layout());

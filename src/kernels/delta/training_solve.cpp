@@ -200,7 +200,7 @@ class SolveKernel {
       const Value nk = spec_.narrow() ? b_.real(1) : of_key;
       const Value since = two_to(own), until = two_to(total - own) * nk;
       const std::array<Value, kChunkRows> rows = {strength,
-                                                  since * nk,
+                                                  since * nk * -1.0,
                                                   until,
                                                   since * nq,
                                                   strength * until,
@@ -253,34 +253,31 @@ class SolveKernel {
     const Tile minus_n =
         lower_part(team, scaled_by(decays * products_[1], b_.real(-1)), o_.zero + 1);
     const Tile minus_l = minus_n * factors_along(team, gates, 1, c, 0);
-    const Tile left_n = halves_.left(minus_n);
+    const Tile left_n = settled(halves_.left(minus_n));
     store(team, buffer(2), convert(minus_l, DType::F16));
 
-    Tile x = across_halves(team, minus_l, 1, true);
+    Tile x = halves_.left(across_halves(team, minus_l, 1, true));
     int turn = 0;
     for (int half = 2; half < size_; half *= 2, turn ^= 1) {
-      const Tile left_x = halves_.left(x);
-      const auto start = [&] { return halves_(left_x, transposed(buffer(2))); };
+      const auto start = [&] { return halves_(x, transposed(buffer(2))); };
       Tile y = half > 2 ? start() : Tile();
-      store(team, buffer(turn), convert(x, DType::F16));
+      store(team, buffer(turn), x);
       halves_.publish();
-      if (half == 2) {
-        y = start();
-        write(3, size_);
-      }
+      if (half == 2) y = start();
       y = across_halves(team, halves_.result(y), half);
-      x = halves_.result(halves_(halves_.left(y), transposed(buffer(turn)), x));
+      x = x + halves_.left(halves_.result(halves_(halves_.left(y), transposed(buffer(turn)))));
     }
-    store(team, buffer(turn), convert(x, DType::F16));
+    store(team, buffer(turn), x);
     halves_.publish();
     const Tile minus_h = halves_(left_n, transposed(buffer(turn)));
-    Tile growth = zeros_in(team, c.collapsed(1));
-    add_products(growth, x, x);
-    growth = reduce_threads(team, growth, c, 1, std::plus());
+    Tile growth = zeros_in(team, x.layout().collapsed(1));
+    add_products(growth, widened_to_f32(x), widened_to_f32(x));
+    growth = reduce_threads(team, growth, x.layout(), 1, std::plus());
     store(team, buffer(2, spec_.dtype), convert(halves_.result(minus_h), spec_.dtype));
     o_.flag_if(any_slot(growth, [](Value sum) { return (sum <= kLargestGrowth) ^ 1; }));
     team.sync();
     write(2, 0);
+    write(3, size_);
   }
 
   Builder& b_;
@@ -303,7 +300,7 @@ ir::KernelDef build_solve(const Settings& settings, const Target& target) {
   const Shaped shape = solve_shape(spec, target);
   Builder b(format("delta_solve_{}_{}", name(spec.dtype), spec.chunk), &target);
   b.definition().block_size = shape.threads;
-  b.definition().min_waves = target.has(Feature::Wgmma) ? 3 : 0;
+  b.definition().min_waves = target.has(Feature::Wgmma) ? 3 - (spec.tune & 1) : 0;
   SolveKernel(b, spec, shape).build();
   return std::move(b).finish();
 }

@@ -111,8 +111,6 @@ class SweepKernel {
   }
 
   Window window(SweepStream stream, Value chunk) const {
-    // On AMD, LLVM would keep a counter for each address, and run out of scalar registers.
-    if (team_.target().has(Feature::Amdgpu)) chunk = ir::uniform(b_.op(Opcode::Opaque, {chunk}));
     if (stream == kGiven) return of_values(reverse() ? "dout" : "v", chunk);
     if (stream == kFactorRows)
       return o_.of_chunk("factors", head_, chunk, {b_.integer(kChunkRows), b_.integer(size_)},
@@ -168,34 +166,48 @@ class SweepKernel {
     return factors_along(team_, tiles_[kFactorRows], row, mma_.c(), 1);
   }
 
+  // Asynchronous products hide what is computed before they are waited for.
+  Tile ahead(const Tile& tile) const { return staged_ ? settled(tile) : tile; }
+
   // What the tokens give: v, or the output's gradient.
   Tile given() const {
     const Tile wide = widened_to_f32(load(team_, tiles_[kGiven], mma_.c()));
     return scaled_by(wide, gain_ && reverse() ? gain_ * o_.p["scale"] : gain_);
   }
 
+  void decay() {
+    const Layout one({{team_.threads(), 0, 0}}, {});
+    const Value factor = load(team_, tiles_[kFactorRows], one, {kRowDecay, 0}).slots(0, 1);
+    for (Tile& piece : state_) piece = ahead(scaled_by(piece, factor));
+  }
+
   // Starts the state's products with k, and for the output with q, and sets the state aside.
-  void start_recall(Tile& with_keys, Tile& with_queries) const {
-    std::vector<Tile> lefts;
-    const auto multiply = [&](Tile& sums, SweepStream stream, int i) {
-      const SharedTile right = part_from(tiles_[stream], {0, i * size_});
-      sums = i == 0 ? mma_(lefts[i], right) : mma_(lefts[i], right, sums);
-    };
-    const auto the_rest = [&](int i) {
-      if (sweep_ == Sweep::Outputs) return multiply(with_queries, kQueryRows, i);
-      if (staged_) return store(team_, state_staging_, lefts[i], {0, i * size_});
-      store(team_, kept_state(i), lefts[i]);
-    };
-    for (int i = 0; i < pieces(); ++i) {
-      lefts.push_back(mma_.left(state_[i]));
-      multiply(with_keys, kKeyRows, i);
+  void start_recall(Tile& with_keys, Tile& with_queries) {
+    const int depth = in_turn_ ? size_ : spec_.keys;
+    const Product deep(team_, spec_.dtype, mma_.c().shape(), depth);
+    for (int key = 0; key < spec_.keys; key += depth) {
+      std::vector<Tile> lefts;
+      for (int i = key / size_; i < (key + depth) / size_; ++i)
+        lefts.push_back(mma_.left(state_[i]));
+      const Tile left = joined(lefts, deep.a_in_registers().shape());
+      // Later, ptxas would have this wait for the products.
+      if (!in_turn_ && sweep_ != Sweep::States) decay();
+      const auto multiply = [&](Tile& sums, SweepStream stream) {
+        const SharedTile right = part_from(tiles_[stream], {0, key});
+        sums = key == 0 ? deep(left, right) : deep(left, right, sums);
+      };
+      multiply(with_keys, kKeyRows);
+      if (sweep_ == Sweep::Outputs)
+        multiply(with_queries, kQueryRows);
+      else if (staged_)
+        store(team_, state_staging_, left, {0, key});
+      else
+        store(team_, kept_state(key / size_), left);
       if (!in_turn_) continue;
-      the_rest(i);
       with_keys = mma_.result(with_keys);
       if (sweep_ == Sweep::Outputs) with_queries = mma_.result(with_queries);
       team_.fence_schedule();
     }
-    for (int i = 0; !in_turn_ && i < pieces(); ++i) the_rest(i);
   }
 
   Window kept_state(int piece) const {
@@ -239,34 +251,36 @@ class SweepKernel {
 
   void take_chunk() {
     const bool outputs = sweep_ == Sweep::Outputs;
-    const int running = in_turn_ ? 0 : pieces();
+
     Tile x, y;
     start_recall(x, y);
     const auto left_given = [&] {
       return gain_ ? mma_.left(given()) : load(team_, tiles_[kGiven], mma_.a_in_registers());
     };
-    if (reverse() && !in_turn_) y = mma_(left_given(), tiles_[kPairs]);
-    const Layout one({{team_.threads(), 0, 0}}, {});
-    const Value decay = load(team_, tiles_[kFactorRows], one, {kRowDecay, 0}).slots(0, 1);
-    for (Tile& piece : state_) piece = scaled_by(piece, decay);
-    if (reverse()) start_update(mma_.left(given() * factors(kRowQuerySince)), tiles_[kQueryRows]);
+    // Two groups of waves hide each other's waits, and have fewer registers.
+    const bool side_by_side = !in_turn_ && spec_.waves == 4 && !(spec_.tune & 1);
+    if (reverse() && side_by_side) y = mma_(left_given(), tiles_[kPairs]);
+    if (in_turn_ || sweep_ == Sweep::States) decay();
+
     write_state();
 
     if (!reverse()) {
-      const Tile since = scaled_by(factors(kRowKeySince), b_.real(-1)), v = given();
-      x = multiply_add(mma_.result(x, outputs ? running : 0), since, v);
-    } else if (in_turn_) {
-      x = mma_.result(x) * factors(kRowKeyUntil);
+      const Tile since = ahead(factors(kRowKeySince)), v = ahead(given());
+      x = multiply_add(mma_.result(x, outputs ? 1 : 0), since, v);
+    } else if (!side_by_side) {
+      x = ahead(mma_.result(x) * factors(kRowKeyUntil));
       x = mma_.result(mma_(left_given(), tiles_[kPairs], x));
     } else {
-      const Tile until = factors(kRowKeyUntil);
-      x = mma_.result(x, running);
-      x = multiply_add(x, until, mma_.result(y, running));
+      const Tile until = ahead(factors(kRowKeyUntil));
+      x = mma_.result(x);
+      x = multiply_add(x, until, mma_.result(y));
     }
+    x = ahead(x);
     x = mma_(mma_.left(x * factors(kRowBeta)), tiles_[kSolved], x);
-    if (outputs) y = mma_.result(y, 1) * factors(kRowQuerySince);
-    const Tile lasting = factors(reverse() ? kRowUndone : kRowLasting);
-    x = mma_.result(x);
+    if (reverse()) start_update(mma_.left(given() * factors(kRowQuerySince)), tiles_[kQueryRows]);
+    if (outputs) y = ahead(mma_.result(y, 1) * factors(kRowQuerySince));
+    const Tile lasting = ahead(factors(reverse() ? kRowUndone : kRowLasting));
+    x = mma_.result(x, reverse() ? pieces() : 0);
 
     if (outputs) y = mma_(mma_.left(x * factors(kRowBeta)), tiles_[kPairs], y);
     start_update(mma_.left(x * lasting), transposed(tiles_[kKeyRows]));
