@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from torch.nn import functional  # noqa: E402
 
+import rocke  # noqa: E402
 import rocke.torch as rt  # noqa: E402
 from rocke.catalogue import problem  # noqa: E402
 
@@ -279,6 +280,21 @@ def test_random_layers(gpu, seed):
     grad = torch.randn_like(arguments["x"])
     found, again = check_layer(arguments, grad), check_layer(arguments, grad)
     assert all(torch.equal(found[name], again[name]) for name in found)
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_the_best_tiles_read_no_row_of_another_group(gpu, index):
+    """A NaN in the rows around a group would reach its gradient."""
+    arch = rocke.device(f"cuda:{gpu.index}").arch
+    large = problem("grouped_gemm_backward", m=8192, n=2048, k=1024, groups=8).plan(arch)
+    sizes = torch.tensor([7, 0, 300, 1, 64, 5, 129], dtype=torch.int32, device=gpu)
+    a, dout = (torch.randn(520, n, device=gpu).bfloat16() for n in (264, 392))
+    for rows in (slice(7), slice(372, 377), slice(506, None)):
+        a[rows] = dout[rows] = torch.nan
+    db = rocke.ops.grouped_gemm_backward(dout, sizes, a=a, config=large.candidates[index].config)
+    pairs = zip(*(each[:506].double().split(sizes.tolist()) for each in (a, dout)))
+    exact = torch.stack([x.T @ y for x, y in pairs])
+    torch.testing.assert_close(db.double(), exact, rtol=2**-7, atol=1e-3, equal_nan=True)
 
 
 def test_a_captured_step_takes_another_routing(gpu):

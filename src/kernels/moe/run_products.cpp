@@ -196,6 +196,12 @@ std::vector<Candidate> run_products_candidates(const RunProducts& products,
     if (!trial.obstacle({config}).empty()) continue;
     all.push_back({Settings::of(config, 4)});
     trial.find_work({config}, all.back().work);
+    Work& work = all.back().work.back();
+    // As measured where both operands are read down their columns.
+    if (config.atom[0] == 64)
+      work.efficiency *= config.tile[0] != 128 ? 0.8 : config.tile[1] < 192 ? 0.95 : 1;
+    // Routing is uneven, so even a single round lasts as long as a run of twice the average.
+    if (groups > 1) work.workgroups = std::max(work.workgroups, 2.0 * machine.compute_units);
   }
   return all;
 }
