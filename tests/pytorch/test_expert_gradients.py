@@ -146,6 +146,26 @@ def test_rows_past_the_last_group_do_not_matter(place, activation):
     assert not found["a"][14:].any() and not found["residual"][14:].any()
 
 
+def test_frozen_matrices_do_not_keep_their_rows(place):
+    arguments, kept = group_arguments(place, [5, 0, 9], 15, 16, 24), []
+    arguments["b"].requires_grad_(False)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape), lambda t: t):
+        rt.grouped_gemm(**arguments)
+    assert kept and (15, 16) not in kept
+    assert_like_float64(rt.grouped_gemm, plain_groups, arguments)
+
+
+def test_a_tokens_gradients_do_not_depend_on_its_batch(place):
+    arguments, found = layer_arguments(place, 70, 3, 2, 64, 32), []
+    for count in (70, 3):
+        own = {n: arguments[n][:count] for n in ("x", "topk_weights", "topk_ids")}
+        with rocke.batch_invariant(), torch.autograd.set_multithreading_enabled(False):
+            out = rt.fused_moe(**arguments | own)
+            grads = torch.autograd.grad(out, [own["x"], own["topk_weights"]], own["x"].detach())
+        found.append([each[:3] for each in (out, *grads)])
+    assert all(map(torch.equal, *found))
+
+
 GPT_OSS = {"activation": "swiglu_clamped", "interleaved": True, "gate_limit": 1.5, "bias": True}
 
 

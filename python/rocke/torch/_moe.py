@@ -19,7 +19,7 @@ _SHARED = {
     "bias_gate_up": "shared_bias_gate_up",
     "bias_down": "shared_bias_down",
 }
-_LAUNCH = ("codegen", "host_device")
+_LAUNCH = ("batch_invariant", "codegen", "host_device")
 _TRAINED = (
     *_GATE,
     *_ROUTED,
@@ -131,14 +131,14 @@ def _dlogits(grad_weights: Tensor, logits: Tensor, ids: Tensor, **options: Any) 
     return torch.ops.rocke.route_backward.default(grad_weights, logits, ids, **options)
 
 
-@gradient("topk_softmax", regardless=("k",))
+@gradient("topk_softmax", regardless=("k", "batch_invariant"))
 def _topk_softmax_backward(
     grad_weights: Tensor, logits: Tensor, ids: Tensor, renormalize: bool | None
 ) -> dict[str, Tensor]:
     return {"logits": _dlogits(grad_weights, logits, ids, renormalize=renormalize)}
 
 
-@gradient("route", regardless=("k", "bias", "groups", "top_groups"))
+@gradient("route", regardless=("k", "bias", "groups", "top_groups", "batch_invariant"))
 def _route_backward(
     grad_weights: Tensor,
     logits: Tensor,
@@ -159,18 +159,27 @@ def _route_past_its_bias(given: dict[str, Any]) -> Any:
     return torch.ops.rocke.route.default(**given | {"bias": given["bias"].detach()})
 
 
-@gradient("grouped_gemm", regardless=("residual", "out_dtype", "tf32"))
+def _rows_of_frozen(values: dict[str, Any]) -> list[str]:
+    read = values["activation"] is not None or "b" in values["wanted"]
+    return [] if read or values["a"].itemsize == 1 else ["a"]
+
+
+@gradient(
+    "grouped_gemm",
+    regardless=("residual", "out_dtype", "tf32", "batch_invariant"),
+    unread=_rows_of_frozen,
+)
 def _grouped_gemm_backward(
     grad_out: Tensor,
     wanted: Wanted,
-    a: Tensor,
+    a: Tensor | None,
     b: Tensor,
     group_sizes: Tensor,
     bias: Tensor | None,
     alpha: float | None,
     activation: str | None,
 ) -> dict[str, Tensor]:
-    if 1 in (a.itemsize, b.itemsize):
+    if b.itemsize == 1 or (a is not None and a.itemsize == 1):
         raise NotImplementedError("rocke::grouped_gemm has no gradient with 8-bit operands.")
     transposed = _is_transposed(b)
 
@@ -181,7 +190,7 @@ def _grouped_gemm_backward(
         )
 
     if "residual" in wanted or activation is not None:  # the rows past the last group are constant
-        grouped = torch.arange(a.shape[0], device=a.device) < group_sizes.clamp(min=0).sum()
+        grouped = torch.arange(grad_out.shape[0], device=b.device) < group_sizes.clamp(min=0).sum()
         grad_out = grad_out.where(grouped[:, None], 0)
     grad, found = grad_out, summed(wanted, residual=grad_out)
     if activation is not None:  # its argument was never stored, so it is worked out again
@@ -191,7 +200,7 @@ def _grouped_gemm_backward(
         grad = before_activation(activation, grad, argument)
     if "bias" in wanted:
         found |= summed(wanted, bias=backward(grad, False, return_dbias=True)[2])
-    narrow = Gradient(grad, grad_out.dtype, a.dtype)
+    narrow = Gradient(grad, grad_out.dtype, b.dtype)
     if "a" in wanted:
         found["a"] = narrow.times(b, lambda grad, b, wide: backward(grad, wide, b=b)[0])
     if "b" in wanted:
@@ -241,7 +250,9 @@ def _fused_moe_for_training(given: dict[str, Any]) -> Any:
     return layer(**{name: given.get(name) for name in (*_ROUTED, "config")}, residual=residual)
 
 
-@gradient("fused_moe_forward", regardless=("bias_gate_up", "residual", "out_dtype"))
+@gradient(
+    "fused_moe_forward", regardless=("bias_gate_up", "residual", "out_dtype", "batch_invariant")
+)
 def _fused_moe_backward(
     grad_out: Tensor,
     grad_preactivation: Tensor | None,
