@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,7 +24,8 @@ from backend_speed import MODELS, ask
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROUNDS = 3
-STEPS = 3  # in a round
+STEPS = 5  # in a round
+WARM_STEPS = 3  # before those, so that the card is at its power limit as in a long run
 MOST_ERROR = 0.02  # of the loss and of each gradient's norm, against the first peer's
 
 
@@ -106,16 +108,17 @@ class Rival:
         return self.results, "\n".join(map(str, self.reports))
 
     def measure(self) -> tuple[float, int]:
-        """The seconds of a step, and the most bytes that it had allocated."""
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        """The median seconds of a step, and the most bytes that it had allocated."""
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(STEPS + 1)]
         with self._turn():
             torch.cuda.reset_peak_memory_stats()
-            start.record()
-            for _ in range(STEPS):
+            marks[0].record()
+            for mark in marks[1:]:
                 self._step()
-            stop.record()
-            stop.synchronize()
-            return start.elapsed_time(stop) / 1e3 / STEPS, torch.cuda.max_memory_allocated()
+                mark.record()
+            torch.cuda.synchronize()
+            milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
+            return milliseconds / 1e3, torch.cuda.max_memory_allocated()
 
     def kernels(self) -> list[tuple[float, int, str]]:
         """The microseconds and the number of the launches of each kernel, in one step.
@@ -143,7 +146,8 @@ class Rival:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         self._draw_weights()
-        self._step()  # fills the allocator's cache
+        for _ in range(WARM_STEPS):
+            self._step()
         yield
         self._release()
 

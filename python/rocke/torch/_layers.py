@@ -140,6 +140,13 @@ def obstacle(layer: nn.Module) -> str | None:
     return None
 
 
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether a call of it runs more than the forward of its class."""
+    hooks = layer._forward_hooks or layer._forward_pre_hooks
+    hooks = hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return bool(hooks or "forward" in layer.__dict__ or nn.modules.module._has_any_global_hook())
+
+
 def holds_weights(layer: nn.Module) -> bool:
     """Quantised layers keep theirs in buffers or packed objects, but every layer saves them."""
     state: dict[str, Any] = {}

@@ -28,9 +28,8 @@ constexpr int kMostSums = 72;  // of a thread, each of which has a place in LDS
 
 struct ConvGradientConfig {
   ConvConfig tile;
-  int strip = 8;        // tiles
-  int workgroups = 16;  // for each compute unit, from which on a thread takes several strips
-  int waves = 0;
+  int strip = 32;       // tiles
+  int workgroups = 32;  // for each compute unit, from which on a thread takes several strips
 };
 
 struct ConvGradientSpec {
@@ -40,7 +39,6 @@ struct ConvGradientSpec {
   bool frozen = false;
   ConvTensor dout, x, w, bias, dx;
   ConvTensor cu_seqlens;
-  int waves = 0;
 };
 
 std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvGradientSpec& spec) {
@@ -50,14 +48,14 @@ std::vector<std::pair<std::string_view, ConvTensor*>> tensors_of(ConvGradientSpe
 
 std::vector<Setting> settings_of(ConvGradientConfig& config) {
   std::vector<Setting> all = causal::settings_of(config.tile);
-  all.insert(all.end(), {{"strip", config.strip}, {"workgroups", config.workgroups}, {"waves", config.waves}});
+  all.insert(all.end(), {{"strip", config.strip}, {"workgroups", config.workgroups}});
   return all;
 }
 
 std::vector<Setting> settings_of(ConvGradientSpec& spec) {
   std::vector<Setting> all = causal::settings_of(spec.config);
   all.insert(all.end(),
-             {{"taps", spec.taps}, {"activation", spec.activation}, {"frozen", spec.frozen}, {"waves", spec.waves}});
+             {{"taps", spec.taps}, {"activation", spec.activation}, {"frozen", spec.frozen}});
   for (const auto& [key, tensor] : tensors_of(spec)) all.push_back(tensor_setting(key, *tensor));
   return all;
 }
@@ -262,7 +260,8 @@ ir::KernelDef build_conv_gradient(const Settings& settings, const Target& target
       format("causal_conv1d_backward_{}_{}x{}", name(spec.x.dtype), config.tokens, config.channels),
       &target);
   b.definition().block_size = kConvThreads;
-  b.definition().min_waves = spec.waves;
+  // Such a tile fits in 128 registers, but a compiler that is not told so takes more.
+  if (config.tokens * config.channels <= 16 && spec.taps <= 4) b.definition().min_waves = 4;
   ConvGradientKernel(b, spec).build();
   return std::move(b).finish();
 }
@@ -289,17 +288,15 @@ ConvGradientConfig usual_gradient_config(const Call& call, const Machine& machin
   const TensorArg x = by_tokens(call, "x");
   const int down = runs_along_tokens(x) + runs_along_tokens(by_tokens(call, "dout")) +
                    runs_along_tokens(by_tokens(call, "dx"));
-  ConvGradientConfig config{down == 3 ? ConvConfig{16, 1, 4} : ConvConfig{8, 4, down ? 8 : 32}};
-  ConvConfig& own = config.tile;
-  while (own.channels > 1 &&
-         (x.size(2) % own.channels != 0 || own.channels * call["w"].size(1) > 16))
-    own.channels /= 2;
-  fit_across(own, x);
-  // Where runs lie along the tokens, neighbouring threads must have neighbouring tiles. Elsewhere a
-  // long strip saves halos, as long as there are enough threads to fill the GPU.
-  const int64_t tiles = x.elements() / (int64_t{own.tokens} * own.channels);
-  const int64_t most = tiles / (int64_t{4} * kConvThreads * machine.compute_units);
-  while (config.strip > 1 && (down > 0 || config.strip > most)) config.strip /= 2;
+  // Where all runs lie along the tokens, neighbouring threads must have neighbouring tiles.
+  ConvGradientConfig config{{down > 0 ? 16 : 8, 2, 32}};
+  if (down == 3) config = {{16, 1, 4}, 2};
+  if (x.size(2) % 2 != 0 || call["w"].size(1) > 8) config.tile.channels = 1;
+  fit_across(config.tile, x);
+  // A long strip saves halos, as long as there are enough threads to fill the GPU.
+  const int64_t tiles = x.elements() / (int64_t{config.tile.tokens} * config.tile.channels);
+  const int64_t most = tiles / (int64_t{3} * kConvThreads * machine.compute_units);
+  while (config.strip > std::max<int64_t>(most, 1)) config.strip /= 2;
   return config;
 }
 
@@ -333,7 +330,6 @@ void plan_conv_gradient(const Call& call, const Settings& settings, Planner& pla
 
   ConvGradientSpec spec{config.tile, static_cast<int>(taps), activation_of(call),
                         call.get<bool>("frozen")};
-  spec.waves = config.waves;
   NamedArguments arguments;
   arguments.set("tokens", x.size(1)).set("channels", channels).set("parts", parts);
   arguments.set("sequences", count_sequences(call)).set("columns", columns);

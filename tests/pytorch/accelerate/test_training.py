@@ -101,6 +101,19 @@ def test_each_row_is_rotated_by_its_own_positions(place, ran):
     assert ran == {"rotary": 2, "rotary_backward": 2}
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_three_projections_share_their_backward_pass(place, ran, hooked):
+    model = trainee("llama", place, torch.float16, attention_bias=True, **ONE_LAYER)
+    attention, inputs = model.model.layers[0].self_attn, labelled("llama", place)
+    if hooked:
+        attention.k_proj.register_forward_pre_hook(lambda _, args: -args[0])
+    exact = exact_copy(model)
+    accelerate(attention, only="linear"), accelerate(model, only="rotary")
+    step(model, inputs), step(exact, inputs)
+    assert_gradients_match(model, exact, torch.float16)
+    assert ran["gemm"] == (12 if hooked else 8) and "forward" not in vars(attention.q_proj)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_dropout_again(place, ran, reentrant):
     model = trainee("llama", place, torch.float16, attention_dropout=0.5, **ONE_LAYER)

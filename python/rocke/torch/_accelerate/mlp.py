@@ -17,7 +17,15 @@ from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.dataflow import Step, settings_of, steps_of
 from rocke.torch._accelerate.probes import attempt, probing
 from rocke.torch._accelerate.table import Row
-from rocke.torch._layers import FLOATS, ForTraining, Replaced, Swapped, is_plain, obstacle
+from rocke.torch._layers import (
+    FLOATS,
+    ForTraining,
+    Replaced,
+    Swapped,
+    is_hooked,
+    is_plain,
+    obstacle,
+)
 from rocke.torch._library import autocasting
 from rocke.torch._mlp import GATES, mlp
 
@@ -64,17 +72,16 @@ def _kind_of(child: Any) -> Any:
 
 
 def _hindrance(module: Any, plan: Plan) -> str | None:
-    if nn.modules.module._has_any_global_hook() or tuple(module._modules) != plan.children:
-        return "every module has a hook, or it has other children now"
+    if tuple(module._modules) != plan.children:
+        return "it has other children now"
     for name, value in plan.settings.items():
         if getattr(module, name) != value:
             return f"its {name} has changed"
     for name, (known, kind) in plan.skipped.items():
         child = module._modules[name]
-        if child is not known or _kind_of(child) is not kind or "forward" in child.__dict__:
+        if child is not known or _kind_of(child) is not kind:
             return f"its {name} has been replaced"
-        hooked = child._forward_hooks or child._forward_pre_hooks
-        if hooked or child._backward_hooks or child._backward_pre_hooks:
+        if is_hooked(child):
             return f"its {name} has a hook"
         if kind is nn.Dropout and child.p > 0:
             return "it has dropout before its second product"

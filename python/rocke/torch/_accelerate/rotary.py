@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.probes import agrees, attempt, mentions, probing, undecorated
+from rocke.torch._accelerate.projections import projected
 from rocke.torch._accelerate.rebinding import globals_of, with_globals
 from rocke.torch._accelerate.table import Row
 from rocke.torch._layers import FLOATS, ForTraining, Replaced, is_plain, records_gradient
@@ -96,7 +97,12 @@ class Rotating(ForTraining):
 
         @wraps(original.forward)
         def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-            return (ours if self.training else original.forward)(self, *args, **keywords)
+            if not self.training:
+                return original.forward(self, *args, **keywords)
+            if torch.compiler.is_compiling():
+                return ours(self, *args, **keywords)
+            with projected(self, args[0] if args else keywords.get("hidden_states")):
+                return ours(self, *args, **keywords)
 
         return {"forward": forward}
 
