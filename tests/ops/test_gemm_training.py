@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rocke
+import rocke.catalogue
 from helpers.arrays import BF16, F16, nans, normal, only_wrote_inside, scattered, strided
 from helpers.devices import EMULATED
 from helpers.products import one_in_turn, seeded
@@ -145,6 +146,18 @@ def test_the_products_of_a_large_mlp_are_one_launch_each(arch):
     ):
         assert len(plan.specs) == 1, plan.config
     assert "joined=yes" in explain(gemm, kept, up, b_below=(up,), arch=arch).config
+
+
+@pytest.mark.parametrize("sizes", [(768, 96, 64), (3000, 1000, 520)])
+def test_every_fused_candidate_fits_hopper(sizes):
+    for op in ("gemm_activation", "gemm_activation_backward"):
+        problem = rocke.catalogue.problem(op, **dict(zip("mnk", sizes)))
+        fused = [
+            each.config
+            for each in problem.plan("sm_90a").candidates
+            if "fused=yes" in each.config and not each.obstacle
+        ]
+        assert fused and all(problem.replace(config=each).plan("sm_90a").specs for each in fused)
 
 
 def test_wrong_calls_are_refused():

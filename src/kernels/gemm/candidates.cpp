@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "kernels/gemm/decoding.h"
 #include "kernels/gemm/invariance.h"
@@ -55,11 +56,7 @@ class Search {
                         .repack = repack,
                         .swap = swap,
                         .joined = !problem_.more.empty() || !problem_.below.empty()};
-      choice.loop.waves_load = reads_lds && problem_.pass == GemmPass::Backward;
-      // Of a pass's many accesses, only the forward stores of MFMA are as quick without LDS.
-      if (problem_.pass != GemmPass::Inference && row.config.pipeline.engine != CopyEngine::Tma &&
-          (problem_.pass == GemmPass::Backward || !machine_.target.has(Feature::Mfma)))
-        choice.loop.store = StorePath::Shuffle;
+      if (problem_.pass != GemmPass::Inference) fit_to_pass(choice.loop);
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);
       choice.repack_scales = true;
@@ -91,6 +88,25 @@ class Search {
     size_t number;
     bool usual;
   };
+
+  void fit_to_pass(GemmConfig& config) const {
+    const bool backward = problem_.pass == GemmPass::Backward;
+    // Of a pass's many accesses, only the forward stores of MFMA are as quick without LDS.
+    if (config.pipeline.engine != CopyEngine::Tma &&
+        (backward || !machine_.target.has(Feature::Mfma)))
+      config.store = StorePath::Shuffle;
+    if (!backward || config.atom[0] != 64) return;
+    // Stages make room for four full buffers of each wave, as long as four stages are left. Beyond
+    // that they make room only for the three narrowest.
+    const auto [m, n, k] = config.tile;
+    const auto fitting = [&, step = (m + n) * k * 2](int columns) {
+      const int buffers = config.teams * config.waves[0] * 64 * columns * 2;
+      return (machine_.target.lds_bytes - 2048 - buffers) / step;
+    };
+    const int most = std::max(fitting(4 * std::gcd(n, 64)), std::min(fitting(3 * 16), 4));
+    config.pipeline.stages = std::min(config.pipeline.stages, most);
+    config.waves_load = true;
+  }
 
   // Whether a tile a third smaller would cover an axis in as many.
   bool is_wasteful(const GemmChoice& choice) const {

@@ -277,8 +277,9 @@ MainLoopPlan plan_loop(const GemmConfig& config, MainLoopForm form, const Target
     if (config.waves_load && form.c.memory.inner == 1)
       read = std::popcount(static_cast<unsigned>(form.inputs_like_c));
     // Each of those takes a buffer like the result's, which has all that are left.
-    WaveWriterPlan& own = wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner,
-                                              config.teams, spare / (read + 1));
+    WaveWriterPlan& own =
+        wave_writer.emplace(target, result, form.c.dtype, form.c.memory.inner, config.teams,
+                            read > 0 ? (spare - 128) / (read + 1) : spare);
     if (const int each = own.lds_bytes / own.buffers; read > 0) {
       own.buffers = std::clamp((spare - WaveReader::lds_bytes(own, read)) / each, 1, 4);
       own.lds_bytes = own.buffers * each;
