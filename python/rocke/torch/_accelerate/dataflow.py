@@ -73,15 +73,21 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     return found
 
 
+def forward_in_training(twin: nn.Module, x: Tensor) -> Any:
+    """Runs a copy of a module, and raises if that keeps anything."""
+    twin.training = True
+    before = dict(vars(twin))
+    result = type(twin).forward(twin, x)
+    if any(before.get(name) is not each for name, each in vars(twin).items()):
+        raise NotImplementedError("it sets an attribute")
+    return result
+
+
 def steps_of(module: nn.Module) -> list[Step]:
     """In training. The last one is the result. It raises if the forward cannot be read."""
     steps: list[Step] = []
     twin = copy.copy(module)
-    twin.training = True
     twin._modules = {name: partial(_Value.then, kind="child", what=name) for name in twin._modules}
-    before = dict(vars(twin))
-    result = type(module).forward(twin, _Value.of(steps, Step("argument")))
-    unchanged = all(before.get(name) is each for name, each in vars(twin).items())
-    if not unchanged or result.place != len(steps) - 1:
-        raise NotImplementedError("it has other effects")
+    if forward_in_training(twin, _Value.of(steps, Step("argument"))).place != len(steps) - 1:
+        raise NotImplementedError("its last step is not its result")
     return steps

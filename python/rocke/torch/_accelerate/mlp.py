@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rocke.torch._accelerate.changes import Changes
-from rocke.torch._accelerate.dataflow import Step, settings_of, steps_of
+from rocke.torch._accelerate.dataflow import Step, forward_in_training, settings_of, steps_of
 from rocke.torch._accelerate.probes import attempt, probing
 from rocke.torch._accelerate.table import Row
 from rocke.torch._layers import (
@@ -118,15 +118,14 @@ def _is_linear(layer: Any) -> bool:
 
 def _activation_of(function: Any) -> str | None:
     """Of a module or a function. Its probe reaches far, so that a limit would show."""
-    if isinstance(function, nn.Module):
-        if function.state_dict() or function._modules:
-            return None
-        twin = copy.copy(function)
-        twin.training = True
-        function = twin.forward
     with probing() as random:
         x = random(4, 256).double() * torch.tensor([[1], [4], [100], [1e6]])
-        given = function(x.clone())
+        if not isinstance(function, nn.Module):
+            given = function(x.clone())
+        elif function.state_dict() or function._modules:
+            return None
+        else:
+            given = forward_in_training(copy.copy(function), x.clone())
     same = (key for key, f in _ACTIVATIONS.items() if torch.allclose(given, f(x), 1e-6, 1e-6))
     return next(same, None) if given.shape == x.shape else None
 

@@ -65,8 +65,12 @@ def accelerate(model: nn.Module, *, only: str | Collection[str] | None = None) -
     try:
         rows = _take(model, parts, changes)
         training = [
-            r for key, take in _TRAINING.items() if key in parts for r in take(model, changes)
+            row._replace(detail=f"{row.detail}, but PyTorch where it records a gradient")
+            for row in rows
+            if row.on_rocke and (row.part == "quantized" or "quantised" in row.detail)
         ]
+        for part, take in _TRAINING.items():
+            training += take(model, changes) if part in parts else ()
     except BaseException:
         changes.undo(model)
         raise
