@@ -65,8 +65,13 @@ endforeach()
 
 # These are most of librocke_runtime.so, and spend their time in the layers below them.
 if(NOT ROCKE_SANITIZE)
+  set(small -Os)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+    # GCC takes a function that is not inlined to cost less than it does with its unwind tables.
+    set(small -Oz --param=uninlined-function-insns=20 --param=max-inline-insns-size=1)
+  endif()
   foreach(layer ir passes tile kernels emit lang dispatch recipe serve)
-    target_compile_options(rocke_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
+    target_compile_options(rocke_${layer} PRIVATE "$<$<CONFIG:Release>:${small}>")
   endforeach()
   # Each lambda that a std::function holds would bring its type's name.
   foreach(layer tile kernels)
