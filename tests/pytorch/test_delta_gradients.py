@@ -6,9 +6,9 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from helpers.autograd import assert_near, assert_same_gradients, randn
-from rocke import reference
-from rocke.torch import gated_delta_rule
+from helpers.autograd import assert_near, assert_same_gradients, randn  # noqa: E402
+from rocke import reference  # noqa: E402
+from rocke.torch import gated_delta_rule  # noqa: E402
 
 
 def plain(q, k, v, g, beta, state=None):

@@ -196,9 +196,13 @@ class TrainingPlanner {
         sweep_family(), sweep_shape(spec_, target),
         count_ * heads_ * ceil_div<int64_t>(values_, int64_t{spec_.waves} * kWaveValues) * ways(),
         spec_.backward);
+    const int64_t jobs = places * key_heads_ * blocks;
+    check_range("the number of chunks of all heads", jobs, 0, 1 << 30);
     if (spec_.backward)
-      launch(gradients_family(), gradients_shape(spec_, target), places * key_heads_ * blocks,
-             false);
+      launch(
+          gradients_family(), gradients_shape(spec_, target),
+          target.has(Feature::Tma) ? std::min<int64_t>(jobs, planner_.machine.compute_units) : jobs,
+          false);
     arguments_.set("q", q).set("k", k);
     if (spec_.backward && blocks > 1) launch_finish();
   }

@@ -79,7 +79,7 @@ Shaped tokens_shape(const TrainingSpec& spec);
 
 // The sizes, and those of `names` that the spec has. With `maps`, TMA can read them.
 Signature training_signature(const TrainingSpec& spec, std::initializer_list<const char*> names,
-                             std::initializer_list<const char*> maps = {});
+                             std::initializer_list<const char*> maps = {}, int factor_rows = 8);
 
 // The keys that one workgroup of delta_gradients takes. With more, delta_finish joins the parts.
 int key_block(const TrainingSpec& spec, const Target& target);
@@ -164,6 +164,9 @@ class Product : public tile::Mma {
                                   int across = 1);
   Product(const tile::Team& team, DType dtype, tile::Shape block, int depth, int across = 1);
 
+  // 16 rows, columns and terms, for a team of one wave.
+  Product(const tile::Team& wave, DType dtype);
+
   // Sums as the left operand of another product.
   tile::Tile left(const tile::Tile& sums) const;
   // Adds the products of `depth` columns of a and b, to zeros if there are no sums.
@@ -181,7 +184,8 @@ class Product : public tile::Mma {
 // TMA and a wave that only copies where there is TMA, with as many stages as fit beside `reserved`
 // bytes. Elsewhere the next tiles wait in registers.
 tile::PipelinePlan training_pipeline(const Target& target, const tile::Consumer& consumer,
-                                     const std::vector<tile::Stream>& streams, int reserved);
+                                     const std::vector<tile::Stream>& streams, int reserved,
+                                     bool alternate);
 // TMA copies whole boxes, so a packed sequence's last chunk comes with the next one's tokens. This
 // puts zeros in their place. `left` counts the sequence's tokens from the chunk's first.
 void clear_other_tokens(const tile::Team& team, const TrainingSpec& spec, ir::Value left,

@@ -40,6 +40,9 @@ int gradient_threads(const TrainingSpec& spec, const Target& target) {
   return spec.chunk / 8 * target.wave_size;
 }
 
+// TMA moves rows in eights.
+int copied_rows(const Target& target) { return target.has(Feature::Tma) ? 16 : kChunkRows; }
+
 // A table in LDS of partial sums for each token.
 class TokenSums {
  public:
@@ -95,7 +98,7 @@ class TokenSums {
 };
 
 class GradientsKernel {
-  enum Streams : uint8_t { kDout, kDchanges, kErrors, kStates, kDstates };
+  enum Streams : uint8_t { kDout, kDchanges, kErrors, kStates, kDstates, kFactorTable };
 
   // What the blocks of values add up to, for one head.
   struct Terms {
@@ -112,16 +115,17 @@ class GradientsKernel {
         o_(b, spec, shape.signature),
         team_(b, gradient_threads(spec, *b.target())) {}
 
+  // Where other waves copy, a workgroup takes many jobs, and one's tiles load during the last.
   void build() {
-    const int blocks = spec_.keys / width_;
-    const Value workgroup = linear_workgroup(b_);
-    const Point at = divide(workgroup / blocks, o_.key_heads);
-    block_ = workgroup % blocks;
-    b_.when(at[0] < o_.all.places, [&] {
-      o_.go_to(o_.all.index_holding(at[0]), at[1]);
-      chunk_ = at[0] - o_.sequence.first_place;
-      first_ = chunk_ * size_;
-      b_.when(b_.op(Opcode::CmpUlt, {first_, o_.sequence.length}), [&] { feed(); });
+    prepare();
+    const Value jobs = o_.all.places * o_.key_heads * (spec_.keys / width_);
+    pipe_->run([&] {
+      const auto take = [&](Value job) { take_job(job); };
+      if (pipe_->plan().specialized())
+        return b_.loop(b_.op(Opcode::BlockIdX), jobs, b_.op(Opcode::GridDimX), pipe_->carried(),
+                       take);
+      const Value job = linear_workgroup(b_);
+      b_.when(job < jobs, [&] { take(job); });
     });
   }
 
@@ -141,31 +145,48 @@ class GradientsKernel {
     return o_.of_tokens(name, head, o_.values, {first_, block * depth_}, {size_, depth_});
   }
 
-  void feed() {
+  void prepare() {
     for (SharedTile& each : matrices_)
       each = allocate(square_.shared({size_, size_}, spec_.dtype), 1024);
     factors_ = allocate(SharedLayout::plain({kChunkRows, size_}, 1, DType::F32), 16);
     table_ = allocate(SharedLayout::plain({TokenSums::kRows, size_}, 1, DType::F32), 16);
-    const Stream keys{{size_, width_}, spec_.dtype, {1, 8}, square_.a(), Supply::Once};
+    Stream keys{{size_, width_}, spec_.dtype, {1, 8}, square_.a(), Supply::Once};
+    const bool by_tma = team_.target().has(Feature::Tma);
+    keys.buffers = by_tma && !(spec_.tune & 8) ? 2 : 0;
+    const Stream factors{
+        {copied_rows(team_.target()), size_}, DType::F32, {1, 4}, in_fours_, Supply::EachStep, 1};
     const Stream values{{size_, depth_}, spec_.dtype, {1, 8}, square_.a(), Supply::EachStep, 1};
     const Stream states{{width_, depth_}, spec_.dtype, {0, 8}, wide_.b(), Supply::EachStep, 1};
-    pipe_ = Pipeline::make(team_,
-                           training_pipeline(team_.target(), {team_.threads(), true},
-                                             {keys, keys, values, values, values, states, states},
-                                             b_.lds_mark() + 2048));
+    pipe_ = Pipeline::make(
+        team_, training_pipeline(team_.target(), {team_.threads(), true},
+                                 {keys, keys, values, values, values, states, states, factors},
+                                 b_.lds_mark() + 1024, spec_.tune & 4));
+  }
+
+  void take_job(Value job) {
+    const int blocks = spec_.keys / width_;
+    const Point at = divide(job / blocks, o_.key_heads);
+    block_ = job % blocks;
+    o_.go_to(o_.all.index_holding(at[0]), at[1]);
+    chunk_ = at[0] - o_.sequence.first_place;
+    first_ = chunk_ * size_;
     std::vector<Loader> loaders;
     for (const std::string_view name :
-         {"q", "k", "dout", "dchanges", "errors", "states", "dstates"})
+         {"q", "k", "dout", "dchanges", "errors", "states", "dstates", "factors"})
       loaders.emplace_back([this, name](Value step, const Team&, const Layout&) {
         if (name.size() == 1) return of_keys(name.data());
         const Value head =
             o_.key_head * o_.all.group + min(step / value_blocks(), o_.all.group - 1);
+        if (name == "factors")
+          return o_.of_chunk("factors", head, chunk_, {b_.integer(kChunkRows), b_.integer(size_)},
+                             {o_.zero, o_.zero}, {copied_rows(team_.target()), size_});
         const Value block = step % value_blocks();
         if (!name.ends_with("states")) return of_values(name.data(), head, block);
         return turned(o_.of_chunk(name.data(), head, chunk_, {o_.values, o_.all.keys},
                                   {block * depth_, block_ * width_}, {depth_, width_}));
       });
-    pipe_->run([&] { pipe_->feed(o_.all.group * value_blocks(), loaders, [&] { take_group(); }); });
+    b_.branch(b_.op(Opcode::CmpUlt, {first_, o_.sequence.length}), pipe_->carried(),
+              [&] { pipe_->feed(o_.all.group * value_blocks(), loaders, [&] { take_group(); }); });
   }
 
   std::vector<SharedTile> acquire(size_t ring) const {
@@ -192,6 +213,8 @@ class GradientsKernel {
             [&](Value head) { unsound = unsound | take_head(head); });
     o_.flag_if(unsound);
     write_keys();
+    // TMA is to overwrite what these threads wrote.
+    if (pipe_->plan().specialized()) b_.op(Opcode::FenceAsync);
     pipe_->release(0);
   }
 
@@ -201,21 +224,10 @@ class GradientsKernel {
     return first;
   }
 
-  Window factor_rows(Value head, int row, int rows) const {
-    return o_.of_chunk("factors", head, chunk_, {b_.integer(kChunkRows), b_.integer(size_)},
-                       {b_.integer(row), o_.zero}, {rows, size_});
-  }
-
   Terms take_values(Value head) {
     const int run = std::min(8, size_ * depth_ / team_.threads());
     const Layout rows = Layout::spread({size_, depth_}, 1, run, team_.threads());
     const Layout& c = wide_.c();
-    const auto factor = [&](ChunkRow row, const Layout& layout, Value gain) {
-      return scaled_by(load(team_, turned(factor_rows(head, row, 1)), layout.collapsed(1)), gain);
-    };
-    const Tile beta = factor(kRowBeta, rows, dv_loss_),
-               of_reads = factor(kRowQuerySince, c, dout_gain_);
-    const Tile of_undone = factor(kRowUndone, c, {}), of_writes = factor(kRowLasting, c, {});
     const Tile zeros = zeros_in(team_, c.collapsed(1));
     Terms sums{square_.zeros(), zeros, zeros, zeros_in(team_, rows.collapsed(1)), b_.real(0)};
     const Carried carried = dq_.carried() + dk_.carried() + sums.pairs.carried() +
@@ -228,6 +240,9 @@ class GradientsKernel {
               const std::vector<SharedTile> t = acquire(1);
               clear_other_tokens(team, spec_, o_.sequence.length - first_,
                                  {t[kDout], t[kDchanges], t[kErrors]});
+              const auto factor = [&](ChunkRow row, const Layout& layout, Value gain = {}) {
+                return scaled_by(factors_along(team, t[kFactorTable], row, layout, 0), gain);
+              };
               // A term's products with q or k are what passes between its token and a state.
               const auto join = [&](Tile& gradient, Tile& passing, const Tile& term, int given,
                                     const Tile& by) {
@@ -240,17 +255,19 @@ class GradientsKernel {
               const Tile undone = wide_.add(t[kDchanges], t[kStates], depth_);
               sums.pairs =
                   square_.add(by_half(t[kDout], t[kDchanges]), t[kErrors], depth_, sums.pairs);
+              if (pipe_->plan().specialized()) pipe_->end_turn();
 
               const Tile dchanges = widened_to_f32(load(team, t[kDchanges], rows));
               add_products(sums.dbeta, dchanges, widened_to_f32(load(team, t[kErrors], rows)));
               sums.dbeta = settled(sums.dbeta);
               Window dv = of_values("dv", head, block);
               if (!whole()) dv = only_if(dv, equal(block_, 0));
-              store(team, dv, convert(dchanges * beta, spec_.dtype));
+              store(team, dv, convert(dchanges * factor(kRowBeta, rows, dv_loss_), spec_.dtype));
 
-              join(dq_, sums.from_state, wide_.result(read, 2), 0, of_reads);
+              join(dq_, sums.from_state, wide_.result(read, 2), 0,
+                   factor(kRowQuerySince, c, dout_gain_));
               const Tile written = wide_.add(t[kErrors], t[kDstates], depth_);
-              join(dk_, sums.from_state, wide_.result(undone, 2), 1, of_undone);
+              join(dk_, sums.from_state, wide_.result(undone, 2), 1, factor(kRowUndone, c));
               const Layout all =
                   Layout::spread({width_, depth_}, t[kStates].layout.inner,
                                  std::min(8, width_ * depth_ / team.threads()), team.threads());
@@ -261,9 +278,11 @@ class GradientsKernel {
                 chains[slot % 4] = fma(s.slots(slot, 1), z.slots(slot, 1), chains[slot % 4]);
               sums.through = ir::pinned(chains[0] + chains[1] + (chains[2] + chains[3]));
 
+              const Tile of_writes = settled(factor(kRowLasting, c));
+              store(team, factors_, load(team, t[kFactorTable], in_fours_));
               const Tile last = wide_.result(written);
               sums.pairs = square_.result(sums.pairs);
-              pipe_->end_turn();
+              if (!pipe_->plan().specialized()) pipe_->end_turn();
               pipe_->release(1);
               join(dk_, sums.to_state, last, 1, of_writes);
             });
@@ -280,12 +299,9 @@ class GradientsKernel {
 
   // Gives whether anything overflowed.
   Value take_head(Value head) {
-    const Layout in_fours({{size_, 1, 1}, {4, 0, 1}, {team_.threads() / size_ / 4, 0, 0}},
-                          {{kChunkRows / 4, 0, 4}});
-    const Tile factors = load(team_, factor_rows(head, 0, kChunkRows), in_fours);
     const Terms terms = take_values(head);
     const Team team = team_.anew();
-    store(team, factors_, factors);
+
     team.sync();
     const auto write_gate = [&](const char* name, Value dim, Value column, const Tile& sums,
                                 Value where) {
@@ -375,9 +391,8 @@ class GradientsKernel {
       else
         store(team_, of_keys(i == 0 ? "dq_parts" : "dk_parts"), result);
     }
-    if (!whole()) return;
     team_.sync();
-    for (const int i : {0, 1}) copy_out(team_, keys_[i], of_keys(i == 0 ? "dq" : "dk"));
+    for (int i = 0; whole() && i < 2; ++i) copy_out(team_, keys_[i], of_keys(i == 0 ? "dq" : "dk"));
   }
 
   Builder& b_;
@@ -388,6 +403,8 @@ class GradientsKernel {
   int depth_ = team_.target().has(Feature::Wgmma) ? 64 : 32;  // of a block of values
   Product wide_{team_, spec_.dtype, {size_, width_}, depth_, 2};
   Product square_{team_, spec_.dtype, {size_, size_}, depth_};
+  Layout in_fours_{{{size_, 1, 1}, {4, 0, 1}, {team_.threads() / size_ / 4, 0, 0}},
+                   {{kChunkRows / 4, 0, 4}}};
   std::unique_ptr<Pipeline> pipe_;
   std::array<SharedTile, 2> matrices_;
   SharedTile factors_, table_;
@@ -418,14 +435,14 @@ int key_block(const TrainingSpec& spec, const Target& target) {
 }
 
 Shaped gradients_shape(const TrainingSpec& spec, const Target& target) {
-  const std::initializer_list<const char*> maps = {"q",      "k",      "dout",   "dchanges",
-                                                   "errors", "states", "dstates"};
+  const std::initializer_list<const char*> maps = {"q",      "k",      "dout",    "dchanges",
+                                                   "errors", "states", "dstates", "factors"};
   const bool by_tma = target.has(Feature::Tma);
   return {
       training_signature(spec,
                          {"q", "k", "dout", "dchanges", "errors", "states", "dstates", "factors",
                           "dq", "dk", "dv", "dg", "dbeta", "dq_parts", "dk_parts", "dg_parts"},
-                         by_tma ? maps : decltype(maps)()),
+                         by_tma ? maps : decltype(maps)(), copied_rows(target)),
       gradient_threads(spec, target) + (by_tma ? 128 : 0)};
 }
 

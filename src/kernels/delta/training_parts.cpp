@@ -22,6 +22,15 @@ Value unhoisted(Value x) {
   return hides ? b.op(ir::opcode("opaque_uniform"), {x}) : x;
 }
 
+// Where the atom allows it, a lane's sums are the elements that it needs of the next left operand.
+MmaLayouts chained(const Atom& atom, Shape block, int depth, int across) {
+  const auto with_runs = [&](int run) {
+    return MmaLayouts(atom, block, depth, {block[0] / atom.m, across}, run);
+  };
+  const int run = with_runs(0).c().run_length(1, 16);
+  return with_runs(run >= 4 ? std::min(run, 8) : 0);
+}
+
 Parameters declared(Builder& b, const TrainingSpec& spec, const Signature& signature) {
   Parameters p = signature.declare(b);
   p.replace("keys", {b.integer(spec.keys - spec.padding[0])});
@@ -71,7 +80,7 @@ TrainingSpec checked_spec(const Settings& settings, const Target& target, bool c
 }
 
 Signature training_signature(const TrainingSpec& spec, std::initializer_list<const char*> names,
-                             std::initializer_list<const char*> maps) {
+                             std::initializer_list<const char*> maps, int factor_rows) {
   Signature signature;
   signature.integers({"sequences", "tokens", "places", "heads", "group"});
   signature.real("scale").integers({"key_heads", "slices", "terms"});
@@ -103,7 +112,7 @@ Signature training_signature(const TrainingSpec& spec, std::initializer_list<con
     if (is_absent(name)) continue;
     const bool by_chunk = is_one_of(name, {"matrices", "factors", "states", "dstates"});
     signature.map(name, {by_chunk ? std::vector{3, 2, 1, 0} : std::vector{3, 1, 2, 0},
-                         name == "factors" ? std::array{32, int{kSweepRows}} : std::array{64, 64}});
+                         name == "factors" ? std::array{32, factor_rows} : std::array{64, 64}});
   }
   return signature;
 }
@@ -196,17 +205,19 @@ MmaLayouts Product::layouts(const Target& target, DType dtype, Shape block, int 
   const Atom& atom = target.has(Feature::Wgmma)
                          ? find_atom(target, dtype, 64, block[1] / across, 16)
                          : atom_for(dtype, target);
-  const auto with_runs = [&](int run) {
-    return MmaLayouts(atom, block, depth, {block[0] / atom.m, across}, run);
-  };
-  const int run = with_runs(0).c().run_length(1, 16);
-  return with_runs(run >= 4 ? std::min(run, 8) : 0);
+  return chained(atom, block, depth, across);
 }
 
 Product::Product(const Team& team, DType dtype, Shape block, int depth, int across)
     : Mma(team,
           layouts(team.target(), dtype, block, depth, across).with_copies_for(team.threads())),
       own_team_(team) {}
+
+Product::Product(const Team& wave, DType dtype)
+    : Mma(wave, chained(find_atom(wave.target(), dtype, 16,
+                                  wave.target().has(Feature::Amdgpu) ? 16 : 8, 16),
+                        {16, 16}, 16, 1)),
+      own_team_(wave) {}
 
 Tile Product::left(const Tile& sums) const {
   const Tile pairs = convert(sums.rearranged(sums.layout(), 2), atom().input);
@@ -237,13 +248,18 @@ void Product::publish() const {
 }
 
 PipelinePlan training_pipeline(const Target& target, const Consumer& consumer,
-                               const std::vector<Stream>& streams, int reserved) {
+                               const std::vector<Stream>& streams, int reserved, bool alternate) {
   // The sweep has no registers for a swizzle's addresses, and the gradients no LDS for padding.
   const bool swizzles = consumer.spaced;
   if (!target.has(Feature::Tma))
     return {target, consumer, {.stages = 1, .swizzle = swizzles, .pad = swizzles ? 0 : 8}, streams};
   for (int stages = 4;; --stages) {
-    PipelinePlan plan(target, consumer, {Schedule::Specialized, CopyEngine::Tma, stages}, streams);
+    PipelinePlan plan(target, consumer,
+                      {.schedule = Schedule::Specialized,
+                       .engine = CopyEngine::Tma,
+                       .stages = stages,
+                       .alternate = alternate},
+                      streams);
     if (stages == 1 || plan.lds_bytes + reserved <= target.lds_bytes) return plan;
   }
 }

@@ -38,6 +38,8 @@ class SolveKernel {
   // With more of these, N or the state's products with q and k could leave their range.
   static constexpr double kLargestBeta = 16, kLargestSquares = 0x1p24;
 
+  static constexpr int kWaveRows = 16;
+
  public:
   SolveKernel(Builder& b, const TrainingSpec& spec, const Shaped& shape)
       : b_(b), spec_(spec), o_(b, spec, shape.signature), team_(b, shape.threads) {}
@@ -66,11 +68,15 @@ class SolveKernel {
     const Value first = o_.key_head * o_.all.group, end = first + o_.all.group;
     Tile g = read_gate("g", first), beta = read_gate("beta", first);
     multiply();
+    // Q K' waits in LDS, where each thread has its own runs, so that more workgroups fit.
+    const SharedLayout parked = SharedLayout::plain(own_runs_.shape(), 1, DType::F32);
+    parked_ = {b_.allocate_lds(parked.size_bytes()), 0, parked};
+    store(team_, parked_, Tile(own_runs_, products_[0].chunks()));
     const Value lds = b_.allocate_lds(int64_t{4} * square_.size_bytes(), 1024);
     const SharedLayout two_rows = SharedLayout::plain({2, size_}, 1, DType::F32);
     const SharedTile gates{b_.allocate_lds(two_rows.size_bytes()), 0, two_rows};
     b_.loop(first, end, b_.integer(1), g.carried() + beta.carried(), [&](Value head) {
-      b_.when(equal(team_.wave(), 0), [&] { write_factors(head, g, beta, gates); });
+      b_.when(equal(wave_, 0), [&] { write_factors(head, g, beta, gates); });
       g = read_gate("g", min(head + 1, end - 1));
       beta = read_gate("beta", min(head + 1, end - 1));
       team_.sync();
@@ -237,6 +243,42 @@ class SolveKernel {
     });
   }
 
+  // The first doublings stay within the block that a wave has on the diagonal. It keeps X and X',
+  // since a product takes the rows of both operands, and so needs no LDS.
+  Tile own_blocks(const Tile& minus_l) const {
+    const Team wave = Team(b_, team_.target().wave_size).anew();
+    const Product small(wave, DType::F16);
+    const Layout& c = small.c();
+    const Layout column = minus_l.layout().piece({size_, kWaveRows});
+    const Layout stacked(column.threads(), c.slots());
+    const auto is_own = [&](int first) { return equal(wave_, first / kWaveRows); };
+    Tile own = minus_l.rearranged(stacked, 1);
+    for (int first = kWaveRows; first < size_; first += kWaveRows)
+      own = map(own, minus_l.rearranged(stacked, 1, {0, first}),
+                [&](Value kept, Value x) { return select(is_own(first), x, kept); });
+    own = Tile(c, own.chunks());
+
+    const Tile lower_turned =
+        small(small.left(across_halves(wave, small.zeros(), 1, true)), small.left(own));
+    const Tile right = small.left(lower_turned);
+    Tile x = across_halves(wave, own, 1, true),
+         x_turned = across_halves(wave, lower_turned, 1, true);
+    for (int half = 2; half < kWaveRows; half *= 2) {
+      const Tile y = small.left(across_halves(wave, small(small.left(x), right), half));
+      const Tile before = small.left(x_turned);
+      x = small(y, before, x);
+      x_turned = small(before, y, x_turned);
+    }
+
+    const Tile halves(stacked, convert(x.rearranged(c, 2), DType::F16).chunks());
+    std::vector<Tile> columns;
+    for (int first = 0; first < size_; first += kWaveRows)
+      columns.push_back(map(halves, [&](Value pair) {
+        return bitcast(select(is_own(first), bitcast(pair, DType::I32), 0), pair.type());
+      }));
+    return joined(columns, {size_, size_});
+  }
+
   void solve(Value head, const SharedTile& gates, Value lds) const {
     const Team team = team_.anew();
     const Layout& c = given_.c();
@@ -249,21 +291,23 @@ class SolveKernel {
     };
     const Tile decays = decays_between(team, gates, 0, c);
     store(team, buffer(3, spec_.dtype),
-          convert(lower_part(team, decays * products_[0], o_.zero), spec_.dtype));
+          convert(
+              lower_part(team, decays * Tile(c, load(team, parked_, own_runs_).chunks()), o_.zero),
+              spec_.dtype));
     const Tile minus_n =
         lower_part(team, scaled_by(decays * products_[1], b_.real(-1)), o_.zero + 1);
     const Tile minus_l = minus_n * factors_along(team, gates, 1, c, 0);
     const Tile left_n = settled(halves_.left(minus_n));
     store(team, buffer(2), convert(minus_l, DType::F16));
 
-    Tile x = halves_.left(across_halves(team, minus_l, 1, true));
+    Tile x = halves_.left(own_blocks(minus_l));
     int turn = 0;
-    for (int half = 2; half < size_; half *= 2, turn ^= 1) {
+    for (int half = kWaveRows; half < size_; half *= 2, turn ^= 1) {
       const auto start = [&] { return halves_(x, transposed(buffer(2))); };
-      Tile y = half > 2 ? start() : Tile();
+      Tile y = half > kWaveRows ? start() : Tile();
       store(team, buffer(turn), x);
       halves_.publish();
-      if (half == 2) y = start();
+      if (half == kWaveRows) y = start();
       y = across_halves(team, halves_.result(y), half);
       x = x + halves_.left(halves_.result(halves_(halves_.left(y), transposed(buffer(turn)))));
     }
@@ -288,9 +332,15 @@ class SolveKernel {
   Product given_{team_, spec_.dtype, {size_, size_}, size_};
   Product halves_{team_, DType::F16, {size_, size_}, size_};
   SharedLayout square_ = given_.shared({size_, size_}, spec_.dtype);
-  Layout runs_ = Layout::spread({size_, key_block(spec_, team_.target())}, 1, 8, team_.threads());
+  Value wave_ = team_.wave();
+  // The fewer lanes share a row, the fewer exchanges its sum takes.
+  Layout line_ = Layout::spread({size_, 64}, 1, 8, team_.threads());
+  Layout runs_{line_.threads(),
+               line_.slots() + Digits{{key_block(spec_, team_.target()) / 64, 1, 64}}};
   Layout by_token_ = wave_of_tokens(team_, size_);
   Value scale_ = spec_.narrow() ? Value() : o_.p["scale"];
+  Layout own_runs_{{{team_.threads(), 1, 4}}, {{4, 1, 1}, {given_.c().slot_count() / 4, 0, 1}}};
+  SharedTile parked_;
   Value chunk_, first_;
   std::array<Tile, 2> products_, inverses_;  // with k, and of the lengths: for q and for k
 };
@@ -300,7 +350,10 @@ ir::KernelDef build_solve(const Settings& settings, const Target& target) {
   const Shaped shape = solve_shape(spec, target);
   Builder b(format("delta_solve_{}_{}", name(spec.dtype), spec.chunk), &target);
   b.definition().block_size = shape.threads;
-  b.definition().min_waves = target.has(Feature::Wgmma) ? 3 - (spec.tune & 1) : 0;
+  b.definition().min_waves = target.has(Feature::Wgmma) ? (spec.tune & 1   ? 2
+                                                           : spec.tune & 2 ? 4
+                                                                           : 3)
+                                                        : 0;
   SolveKernel(b, spec, shape).build();
   return std::move(b).finish();
 }

@@ -55,7 +55,7 @@ PipelinePlan sweep_pipeline(const TrainingSpec& spec, const Target& target, Swee
   if (sweep == Sweep::States) streams.resize(kQueryRows);
   const int staged = 2 * block[0] * (spec.chunk + (spec.backward ? spec.keys : 0));
   return training_pipeline(target, {.threads = mma.threads(), .waits_for_products = true}, streams,
-                           staged + 1024);
+                           staged + 1024, spec.tune & 4);
 }
 
 class SweepKernel {
@@ -93,7 +93,7 @@ class SweepKernel {
           if (sweep_ != Sweep::States) tokens.push_back(tiles_[kQueryRows]);
           clear_other_tokens(team_, spec_, o_.sequence.length - chunk_ * size_, tokens);
           take_chunk();
-          pipe_->end_turn();
+          if (!staged_) pipe_->end_turn();
           pipe_->release(0);
         });
         finish();
@@ -155,6 +155,7 @@ class SweepKernel {
 
   // Whatever overflowed on the way has reached the state.
   void finish() const {
+    if (staged_) b_.when(leads_, [&] { b_.op(Opcode::TmaStoreWait, {}, {0}); });
     const char* name = reverse() ? "dinitial" : "final";
     for (int i = 0; i < pieces(); ++i) {
       o_.flag_if(any_slot(state_[i], ir::is_not_finite));
@@ -215,30 +216,44 @@ class SweepKernel {
                        {first_value_, b_.integer(int64_t{piece} * size_)}, mma_.c().shape());
   }
 
-  // Each four waves stage their own rows, so they need not keep step with the others.
+  // Each four waves stage their own rows, so they need not keep step with the others. After this,
+  // TMA may read what they have staged, and has done with what they staged before.
   void sync_group() const {
-    b_.op(Opcode::SyncNamed, {team_.group(kGroupThreads) + kFirstGroupBarrier}, {kGroupThreads});
+    b_.op(Opcode::FenceAsync);
+    b_.when(leads_, [&] { b_.op(Opcode::TmaStoreWait, {}, {0}); });
+    b_.op(Opcode::SyncNamed, {group_ + kFirstGroupBarrier}, {kGroupThreads});
   }
 
-  void unstage(const SharedTile& from, Coord origin, const Window& to) const {
-    const Layout own = Layout::spread({64, 64}, from.layout.inner, 8, kGroupThreads);
-    const Layout runs(own.threads() + Digits{{spec_.waves / 4, 0, 64}}, own.slots());
-    store(team_, to, load(team_, from, runs, origin));
+  // Sends a group's 64 values of a tile, which are along `axis` of the tensor's map.
+  void send(const SharedTile& from, const Window& to, int axis) const {
+    std::array<Value, 4> at = to.map_origin;
+    at[axis] = at[axis] + group_ * 64;
+    const Value start =
+        ir::advance(from.start(), group_ * from.layout.offset({spec_.waves > 4 ? 64 : 0, 0}));
+    b_.when(leads_, [&] { b_.op(Opcode::TmaStore, {to.map, ir::pack(at), start}); });
   }
 
   void write_state() const {
     if (!staged_) return;
     sync_group();
     for (int i = 0; spec_.backward && i < pieces(); ++i)
-      unstage(state_staging_, {0, i * size_}, kept_state(i));
+      send(part_from(state_staging_, {0, i * size_}), kept_state(i), 1);
   }
 
   void write_tokens(const char* name, const Tile& sums) const {
     const Tile tile = convert(sums, spec_.dtype);
-    if (!staged_) return store(team_, of_values(name, chunk_), tile);
+    const Window to = of_values(name, chunk_);
+    if (!staged_) return store(team_, to, tile);
     store(team_, token_staging_, tile);
     sync_group();
-    unstage(token_staging_, {}, of_values(name, chunk_));
+    if (!spec_.packed) return send(token_staging_, to, 0);
+    // A whole box would reach into the next sequence.
+    const Layout own = Layout::spread({64, 64}, 0, 8, kGroupThreads);
+    const Layout runs(own.threads() + Digits{{spec_.waves / 4, 0, 64}}, own.slots());
+    b_.branch(
+        o_.sequence.length - chunk_ * size_ < size_, {},
+        [&] { store(team_, to, load(team_.anew(), token_staging_, runs)); },
+        [&] { send(token_staging_, to, 0); });
   }
 
   // `rows` is [keys, tokens].
@@ -254,6 +269,7 @@ class SweepKernel {
 
     Tile x, y;
     start_recall(x, y);
+    if (staged_) pipe_->end_turn();
     const auto left_given = [&] {
       return gain_ ? mma_.left(given()) : load(team_, tiles_[kGiven], mma_.a_in_registers());
     };
@@ -315,7 +331,9 @@ class SweepKernel {
       staging({mma_.c().shape()[0], spec_.keys}, 1, staged_&& spec_.backward);
   std::unique_ptr<Pipeline> pipe_ =
       Pipeline::make(team_, sweep_pipeline(spec_, team_.target(), sweep_));
-  Value gain_, loss_, chunk_;  // for f16, a power of two and its inverse
+  Value group_ = team_.group(kGroupThreads), leads_ = equal(team_.thread() % kGroupThreads, 0);
+  Value chunk_;
+  Value gain_, loss_;  // for f16, a power of two and its inverse
   std::vector<Tile> state_;
   std::vector<SharedTile> tiles_;
 };
@@ -353,7 +371,9 @@ ir::KernelDef build_sweep(const Settings& settings, const Target& target) {
 }  // namespace
 
 Shaped sweep_shape(const TrainingSpec& spec, const Target& target) {
-  const std::initializer_list<const char*> maps = {"q", "k", "v", "dout", "matrices", "factors"};
+  const std::initializer_list<const char*> maps = {"q",        "k",       "v",       "dout",
+                                                   "matrices", "factors", "out",     "states",
+                                                   "dstates",  "errors",  "dchanges"};
   const bool by_tma = target.has(Feature::Tma);
   return {training_signature(spec,
                              {"q", "k", "v", "dout", "matrices", "factors", "out", "states",

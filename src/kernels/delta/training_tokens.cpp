@@ -101,18 +101,28 @@ class LinesKernel {
     });
   }
 
-  // Each token's inputs are read a token ahead.
+  // A round has several tokens, whose sums overlap, and reads those of the next round. Tokens past
+  // the end read as zeros, which change nothing. AMD has scalar registers for one token only.
   void walk(bool reverse, Carried carried, const std::function<Tiles(Value token)>& fetch,
             const std::function<void(Value token, const Tiles&)>& body) const {
-    const Value length = o_.sequence.length;
-    const auto token_at = [&](Value step) { return reverse ? max(length - 1 - step, 0) : step; };
-    Tiles next = fetch(token_at(o_.zero));
-    for (Tile& each : next) carried = carried + each.carried();
-    b_.loop(o_.zero, length, b_.integer(1), carried, [&](Value step) {
-      Tiles now = next;
-      std::ranges::copy(fetch(token_at(step + 1)), next.begin());
-      for (Tile& each : now) each = widened_to_f32(each);
-      body(token_at(step), now);
+    const int each =
+        team_.target().has(Feature::Ptx) ? std::clamp(512 / layout_.shape()[1], 1, 4) : 1;
+    const Value rounds = ir::ceil_div(o_.sequence.length, each);
+    const auto token_at = [&](Value round, int i) {
+      return reverse ? max(rounds - 1 - round, 0) * each + (each - 1 - i) : round * each + i;
+    };
+    std::vector<Tiles> next(each);
+    for (int i = 0; i < each; ++i) {
+      next[i] = fetch(token_at(o_.zero, i));
+      for (Tile& tile : next[i]) carried = carried + tile.carried();
+    }
+    b_.loop(o_.zero, rounds, b_.integer(1), carried, [&](Value round) {
+      for (int i = 0; i < each; ++i) {
+        Tiles now = next[i];
+        for (Tile& tile : now) tile = widened_to_f32(tile);
+        std::ranges::copy(fetch(token_at(round + 1, i)), next[i].begin());
+        body(token_at(round, i), now);
+      }
     });
   }
 
@@ -201,9 +211,9 @@ class LinesKernel {
         true, state.carried(), [&](Value token) { return fetch_for_columns("dout", token); },
         [&](Value token, const Tiles& t) {
           const std::array inverses = {inverse_length(t[0]), inverse_length(t[1])};
-          b_.when(equal(first_ + team_.thread(), 0), [&] {
-            for (const int i : {0, 1}) write(inverse_of(i, token), inverses[i]);
-          });
+          for (const int i : {0, 1})
+            store_where(team_, inverse_of(i, token), inverses[i],
+                        single(equal(first_ + team_.thread(), 0)));
           const Tile k = t[1] * inverses[1];
           state = multiply_add(scaled_by(t[4], o_.p["scale"]), t[0] * inverses[0], state);
           const Tile dchanges = dots(state, k);
