@@ -62,21 +62,19 @@ void WaveReader::request(int piece) const {
   const Value filled = barrier();
   // Each tile takes an even number of the barrier's phases, so that their parities are constants.
   const bool idle = piece == pieces();
-  std::vector<Window> now, later;
+  std::vector<Window> now;
   std::vector<Value> buffers;
   for (size_t i = 0; !idle && i < sources_.size(); ++i) {
     now.push_back(window(i, piece));
     buffers.push_back(buffer(i).start());
-    if (piece + 1 < pieces()) later.push_back(window(i, piece + 1));
   }
   b.when(equal(team_.thread() % writer_.threads, 0), [&] {
     if (idle) return void(b.op(Opcode::MbarrierArrive, {filled}));
     b.op(Opcode::MbarrierExpect,
          {filled, b.integer(int64_t{inputs_} * writer_.staging.size_bytes())});
     for (size_t i = 0; i < now.size(); ++i)
-      b.op(Opcode::TmaLoad, {now[i].map, ir::pack(now[i].map_origin), buffers[i], filled});
-    for (const Window& each : later)
-      b.op(ir::opcode("tma_prefetch_box"), {each.map, ir::pack(each.map_origin)});
+      b.op(ir::opcode("tma_load_once"),
+           {now[i].map, ir::pack(now[i].map_origin), buffers[i], filled});
   });
 }
 

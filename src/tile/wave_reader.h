@@ -1,8 +1,8 @@
 // The way in for what the epilogue of a WaveWriter reads: matrices with the result's type and
 // layout. Each wave fetches its own rows by TMA, one piece ahead, and has a barrier of its own:
 //
-//   before the products    piece 0 to LDS, piece 1 to L2
-//   for piece i            wait, piece i to registers, piece i + 1 to LDS, piece i + 2 to L2
+//   before the products    piece 0 to LDS
+//   for piece i            wait, piece i to registers, piece i + 1 to LDS
 //
 // Unlike trailers these take no room in the pipeline's ring, so however many there are, they do not
 // hold up another team's products.

@@ -61,6 +61,8 @@ void WaveWriter::write_several(const std::vector<Writer::Destination>& to, const
     else
       b.op(Opcode::SyncNamed, {writer + kFirstBarrier}, {plan_.threads});
   };
+  // Several results would push the products' operands out of L2.
+  const Opcode copy = to.size() > 1 ? ir::opcode("tma_store_once") : Opcode::TmaStore;
   int index = 0;
   const auto send = [&](const Tile& result, const Writer::Destination& where, Coord within) {
     const Tile piece = result.rearranged(tile.layout().piece(plan_.piece), 2);
@@ -76,8 +78,8 @@ void WaveWriter::write_several(const std::vector<Writer::Destination>& to, const
     b.when(equal(team_.thread() % plan_.threads, 0), [&] {
       std::array<Value, 4> at = window.map_origin;
       for (int panel = 0; panel < layout.panels(); ++panel, at[0] = at[0] + plan_.box()[0])
-        b.op(Opcode::TmaStore, {window.map, ir::pack(at),
-                                ir::advance(staging.start(), panel * layout.panel_bytes())});
+        b.op(copy, {window.map, ir::pack(at),
+                    ir::advance(staging.start(), panel * layout.panel_bytes())});
     });
   };
   for (int column = 0; column < tile.shape()[1]; column += plan_.piece[1]) {

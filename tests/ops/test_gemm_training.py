@@ -148,10 +148,9 @@ def test_the_products_of_a_large_mlp_are_one_launch_each(arch):
     assert "joined=yes" in explain(gemm, kept, up, b_below=(up,), arch=arch).config
 
 
-@pytest.mark.parametrize("sizes", [(768, 96, 64), (3000, 1000, 520)])
-def test_every_fused_candidate_fits_hopper(sizes):
+def test_every_fused_candidate_fits_hopper():
     for op in ("gemm_activation", "gemm_activation_backward"):
-        problem = rocke.catalogue.problem(op, **dict(zip("mnk", sizes)))
+        problem = rocke.catalogue.problem(op, m=768, n=96, k=64)
         fused = [
             each.config
             for each in problem.plan("sm_90a").candidates

@@ -57,6 +57,7 @@ class Search {
                         .swap = swap,
                         .joined = !problem_.more.empty() || !problem_.below.empty()};
       if (problem_.pass != GemmPass::Inference) fit_to_pass(choice.loop);
+      if (reads_lds && sustained_) widen_band(choice);
       if ((row.fitted || swap) && is_wasteful(choice)) continue;
       add_splits(row, choice);
       choice.repack_scales = true;
@@ -76,6 +77,7 @@ class Search {
       Candidate& made = all.emplace_back(
           Candidate{Settings::of(each->choice, 4), {}, std::string(trial.obstacle(each->choice))});
       trial.find_work(each->choice, made.work);
+      made.settled = sustained_;
     }
     return all;
   }
@@ -88,6 +90,16 @@ class Search {
     size_t number;
     bool usual;
   };
+
+  // If L2 keeps all of one operand, the other need be read only once.
+  void widen_band(GemmChoice& choice) const {
+    constexpr int64_t kKept = 16 << 20, kWidest = 32;
+    const int64_t rows = choice.swap ? problem_.n() : problem_.m();
+    GemmConfig& config = choice.loop;
+    const int64_t tiles = ceil_div<int64_t>(rows, config.tile[0] * config.pipeline.cluster);
+    if (rows * problem_.k * 2 <= kKept && tiles > config.order.band && tiles <= kWidest)
+      config.order.band = kWidest;
+  }
 
   void fit_to_pass(GemmConfig& config) const {
     const bool backward = problem_.pass == GemmPass::Backward;
@@ -187,6 +199,12 @@ class Search {
   const int split_k_;
   const bool scales_can_move_ =
       scale_repacking_for(problem_, 0) || scale_repacking_for(problem_, 1);
+  // Such products run at Hopper's limit of power. The estimator's rates were measured there, but
+  // the ranker learned from short runs.
+  const bool sustained_ = machine_.target.has(Feature::Wgmma) && is_half(problem_.a.dtype) &&
+                          problem_.a.dtype == problem_.b.dtype && !problem_.group_sizes &&
+                          std::min(problem_.m(), problem_.n()) >= 512 &&
+                          1.0 * problem_.m() * problem_.n() * problem_.k >= 4e10;
   std::optional<InvariantOrder> order_;
   std::map<std::array<bool, 7>, PreparedGemm> prepared_;
   std::vector<Tried> tried_;

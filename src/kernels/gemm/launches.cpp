@@ -15,6 +15,7 @@
 #include "kernels/gemm/stacked.h"
 #include "kernels/gemm/streamed.h"
 #include "support/error.h"
+#include "support/numbers.h"
 
 namespace rocke {
 
@@ -113,6 +114,15 @@ GemmSpec product_spec(const GemmProblem& problem, GemmForm form, GemmConfig conf
   partial.waves_store = false;
   config.store = StorePath::Direct;
   return {"", config, partial};
+}
+
+// Leaves a few compute units idle if that takes no more rounds. For the usual sizes each round is
+// then whole bands of tiles, which read less from memory.
+uint32_t even_grid(uint32_t workgroups, int cluster, const Machine& machine) {
+  const int64_t clusters = workgroups / cluster;
+  const int64_t room = std::max(machine.compute_units / cluster, 1);
+  const int64_t even = ceil_div(clusters, std::max<int64_t>(ceil_div(clusters, room), 1));
+  return 25 * even >= 24 * room ? static_cast<uint32_t>(even * cluster) : workgroups;
 }
 
 void note_type(Planner& planner, const GemmProblem& problem, DType compute) {
@@ -216,6 +226,8 @@ void add_gemm_launches(Planner& planner, GemmProblem problem, const GemmChoice& 
   if (spec.form.finishes) arguments.set("arrivals", planner.workspace(DType::I64, {rest}));
 
   LaunchPlan launch = plan->loop.launch(split.units());
+  if (spec.config.persistent && spec.config.atom[0] == 64 && split.work == GemmWork::Tiles)
+    launch.grid.x = even_grid(launch.grid.x, spec.config.pipeline.cluster, planner.machine);
   // Only then does the workgroup that starts a run also end it.
   if (split.work == GemmWork::StreamK)
     launch.grid.x = static_cast<uint32_t>(planner.machine.compute_units);
