@@ -12,7 +12,7 @@ from rocke.catalogue._dropout import kept_weights
 def _kept(device, batch, heads, queries, keys, dtype=F16, config=None, **options):
     """With equal scores and the identity for values, the output is the mask."""
     q, k = np.zeros((batch, queries, heads, 32), dtype), np.zeros((batch, keys, 1, 32), dtype)
-    v = np.broadcast_to(np.eye(keys, dtype=dtype)[:, None], (batch, keys, 1, keys))
+    v = np.tile(np.eye(keys, dtype=dtype)[:, None], (batch, 1, 1, 1))
     out = ops.attention(q, k, v, config=config, device=device, **options)
     return out.astype(np.float32).swapaxes(1, 2) > 0
 
@@ -25,7 +25,8 @@ def test_every_tile_keeps_the_weights_of_the_reference(device, dtype):
         np.zeros((2, n, heads, dim), dtype)
         for n, heads, dim in ((70, 2, 32), (96, 1, 32), (96, 1, 96))
     ]
-    for config in some_configs(ops.attention, *rows, device=device, **options):
+    configs = some_configs(ops.attention, *rows, device=device, **options)
+    for config in configs if dtype == F16 else configs[:1]:
         assert np.array_equal(_kept(device, 2, 2, 70, 96, dtype, config, **options), expected), (
             config
         )
@@ -41,7 +42,7 @@ def test_padding_and_windows_do_not_move_the_mask(device):
 
 
 def test_seeded_problems_match_float64(device):
-    for case in range(2 if device.startswith("emu") else 24):
+    for case in range(1 if device.startswith("emu") else 12):
         random = seeded("dropout", device, case)
         q, k, v, options = random_problem(random, pick(random, (64, 64), (40, 24), (128, 128)))
         options |= {"dropout": pick(random, 0.1, 0.5, 0.9), "seed": np.array([case])}

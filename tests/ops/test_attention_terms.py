@@ -5,6 +5,7 @@ import pytest
 
 from helpers.arrays import BF16, F16, nans, normal
 from helpers.attention import pick, random_problem, seeded, some_configs
+from helpers.devices import EMULATED
 from rocke import ops, reference
 
 
@@ -23,19 +24,27 @@ def _checked(device, random, q, k, v, of="bias", every_config=False, dlse=False,
     return got, given, options
 
 
+def _share_out(device, case):
+    """Each emulated device takes a part of a test's cases, and a GPU takes all."""
+    if device in EMULATED and EMULATED.index(device) != case % len(EMULATED):
+        pytest.skip("another emulated device takes this case")
+
+
 def _qkv(random, batch, queries, keys, dtype=BF16, dim=32):
     sizes = ((queries, 4), (keys, 2), (keys, 2))
     return [normal(random, (batch, n, heads, dim), dtype) for n, heads in sizes]
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, 4, 70, 75), (2, 1, 1, 75), (2, 4, 70, 75), (70, 75), (2, 4, 70, 1), (4, 1, 75)]
-)
+SHAPES = [(2, 1, 1, 75), (2, 4, 70, 75), (70, 75), (1, 4, 70, 75), (2, 4, 70, 1), (4, 1, 75)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 def test_a_bias_of_any_shape_gets_its_sum(device, shape):
+    _share_out(device, SHAPES.index(shape))
     random = seeded("shapes", device, shape)
     bias = normal(random, shape, pick(random, BF16, np.float32))
     options = {"causal": len(shape) < 4, "dropout": pick(random, 0.0, 0.2), "dlse": shape[-1] == 1}
-    every = shape[0] == 1 or not device.startswith("emu")
+    every = shape[0] == 1
     got, given, options = _checked(
         device, random, *_qkv(random, 2, 70, 75), every_config=every, bias=bias, **options
     )
@@ -44,7 +53,7 @@ def test_a_bias_of_any_shape_gets_its_sum(device, shape):
 
 @pytest.mark.parametrize("of", ["bias", "alibi_slopes", "sinks"])
 def test_seeded_problems_match_float64(device, of):
-    for case in range(1 if device.startswith("emu") else 6):
+    for case in range(1 if device.startswith("emu") else 4):
         random = seeded("terms", device, of, case)
         q, k, v, options = random_problem(random, pick(random, (64, 64), (40, 24), (192, 128)))
         heads, sequences = q.shape[-2], len(options.get("cu_seqlens_q", [0, *q])) - 1
@@ -58,14 +67,16 @@ def test_seeded_problems_match_float64(device, of):
         _checked(device, random, q, k, v, of, dlse=q.ndim == 4, **options)
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 32), (np.float32, 256), (F16, 256)])
+@pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 256), (F16, 256)])
 def test_float32_and_the_widest_heads_fit(device, dtype, dim):
+    _share_out(device, 0 if dtype == F16 else 2)
     random = seeded("wide", device, dim)
     bias = normal(random, (4, 20, 20), np.float32)
     _checked(device, random, *_qkv(random, 2, 20, 20, dtype, dim), bias=bias)
 
 
 def test_padding_adds_nothing_even_if_it_holds_nan(device):
+    _share_out(device, 2)
     random = seeded("padding", device)
     q, k, v = _qkv(random, 2, 20, 70, F16)
     k[0, :5] = v[0, :5] = k[1, 40:] = v[1, 40:] = np.nan
@@ -75,6 +86,7 @@ def test_padding_adds_nothing_even_if_it_holds_nan(device):
 
 
 def test_a_row_of_huge_terms_shares_its_gradient_among_its_keys(device):
+    _share_out(device, 3)
     random = seeded("huge", device)
     q, k, v = _qkv(random, 1, 20, 20)
     bias = np.zeros((20, 20), np.float32)

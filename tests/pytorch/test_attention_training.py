@@ -51,7 +51,7 @@ def assert_gradients(results, leaves, reference, dtype=torch.float16):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_every_float_has_the_gradient_of_float64(device, place, dtype):
+def test_every_float_has_the_gradient_of_float64(place, dtype):
     operands = qkv(place, dtype)
     terms = learned(place, (1, 2, 19, KEYS), (2,), (2,), dtype=torch.float32)
     factors = kept_by(lambda *x: attention(*x, dropout=0.25), *operands).double() / 0.75
@@ -190,7 +190,13 @@ def test_the_ops_pass_opcheck(place):
     torch.library.opcheck(torch.ops.rocke.attention_bias_backward.default, given, how)
 
 
+def drawn_in_place(q, k, v, bias):
+    weights = (q @ k.mT / KEYS**0.5 + bias).softmax(-1)
+    return weights * torch.empty_like(weights).bernoulli_(0.75).div_(0.75) @ v
+
+
 SOFTMAX = {
+    "drawn in place": drawn_in_place,
     "sdpa": lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias, 0.25),
     "written out": lambda q, k, v, bias: (
         F.dropout((q @ k.mT / KEYS**0.5 + bias).float().softmax(-1).to(v.dtype), 0.25) @ v

@@ -65,7 +65,7 @@ Signature signature_of(const Spec& spec, const std::vector<Mapped>& maps) {
   }
   for (size_t ring = 0; ring < maps.size(); ++ring) {
     const auto& [role, box] = maps[ring];
-    signature.map(name(role), {{3, 2, 1, 0}, box, box[1] > 1}, map_label(ring));
+    signature.map(name(role), {{3, 2, 1, 0}, box, box[1] > 1, role == Role::Bias}, map_label(ring));
   }
   return signature;
 }
@@ -155,7 +155,7 @@ Spec Problem::spec(const Config& config) const {
               .by_slot = cache_rows > 0};
   result.invariant = invariant;
   result.dropout = dropout > 0;
-  result.bias_by_key = has(Role::Bias) && !has(Role::StartsQ) && !has(Role::Dout) && !invariant &&
+  result.bias_by_key = has(Role::Bias) && !has(Role::StartsQ) && !invariant &&
                        (*this)[Role::Bias].stride(2) == 0 &&
                        (!config.pack || (*this)[Role::Bias].stride(1) == 0);
   result.config.splits = 1;

@@ -56,8 +56,7 @@ Value trade_halves(Value word, Value lane, LaneBit bit) {
 
 }  // namespace
 
-// Opaque keeps LLVM from turning the test into a shift. NVIDIA moves seven bits to predicates at
-// once.
+// NVIDIA moves seven bits to predicates at once. Opaque keeps LLVM from shifting the word instead.
 Value KeepMask::at(int slot) const {
   const Value word = words.at(places.at(slot) / 32);
   Builder& b = *word.builder;
@@ -65,14 +64,16 @@ Value KeepMask::at(int slot) const {
   return convert(b.target()->has(Feature::Ptx) ? b.op(Opcode::Opaque, {bit}) : bit, DType::I1);
 }
 
+// AMD spreads a bit over a word in one instruction, which Opaque keeps from becoming a comparison.
 Tile KeepMask::apply(const Tile& tile) const {
-  return apply(tile, Tile::filled(tile.layout(), words.at(0).builder->real(0), 1));
-}
-
-Tile KeepMask::apply(const Tile& tile, const Tile& other) const {
+  Builder& b = *words.at(0).builder;
   int slot = 0;
-  return map(tile.rearranged(tile.layout(), 1), other,
-             [&](Value x, Value y) { return select(at(slot++), x, y); });
+  return map(tile.rearranged(tile.layout(), 1), [&](Value x) {
+    if (b.target()->has(Feature::Ptx)) return select(at(slot++), x, 0.0);
+    const int place = places.at(slot++);
+    const Value ones = b.op(Opcode::Ashr, {words[place / 32] << (31 - place % 32), b.integer(31)});
+    return bitcast(bitcast(x, DType::I32) & b.op(Opcode::Opaque, {ones}), DType::F32);
+  });
 }
 
 // A seed for each sequence makes its mask the same wherever it is in the batch.

@@ -25,14 +25,11 @@ namespace rocke::attention {
 inline constexpr int kDropoutGrain = 16;
 
 // A thread's decisions for a tile, a bit each.
-class KeepMask {
- public:
+struct KeepMask {
   // As i1.
   Value at(int slot) const;
-  // Zeros in the places that are dropped, or else the elements of `other`, which may be one row or
-  // one column. All are f32.
+  // With zeros in the places that are dropped. The tile is of f32.
   tile::Tile apply(const tile::Tile& tile) const;
-  tile::Tile apply(const tile::Tile& tile, const tile::Tile& other) const;
 
   std::vector<Value> words;
   std::vector<int> places;  // by slot: 32 * word + bit

@@ -26,6 +26,7 @@
 #include <utility>
 
 #include "kernels/attention/balance.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/dropout.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/results.h"
@@ -39,7 +40,8 @@ namespace {
 using namespace tile;
 
 // The rings, in the order in which they are first filled.
-enum : uint8_t { kKeys, kQueries, kValues, kRings };
+enum : uint8_t { kKeys, kQueries, kValues, kBias, kRings };
+constexpr std::array kForwardRoles = {Role::K, Role::Q, Role::V, Role::Bias};
 
 Spec checked(const Spec& spec, const Target& target) {
   check_spec(spec, target, {Role::Q, Role::K, Role::V, Role::Out});
@@ -86,7 +88,8 @@ Stream query_stream(const Spec& spec, const Target& target, const MmaLayouts& sc
   const int elements =
       config.tile[0] * (2 * depth + columns) + stages * config.tile[1] * (depth + columns);
   if (config.persistent && !config.hold && stages > 1 &&
-      2 * elements + folded_bytes(spec) + 1024 <= lds_share(config, target))
+      2 * elements + stages * bias_ring_bytes(spec) + folded_bytes(spec) + 1024 <=
+          lds_share(config, target))
     stream.buffers = 2;
   return stream;
 }
@@ -98,12 +101,10 @@ struct ForwardPlan {
         scores(score_product(spec, target, spec.dims[0])),
         output(weighted_product(spec, target, scores.c(),
                                 std::min(spec.part(spec.dims[1]), spec.multiplied(spec.dims[1])))),
-        pipeline(plan_pipeline(spec, target,
-                               {passing_stream(spec, Role::K, scores, spec.dims[0]),
-                                query_stream(spec, target, scores),
-                                weighted_stream(spec, Role::V, output, Supply::Late)})),
+        pipeline(plan_pipeline(spec, target, streams(target))),
         pass{Side::Queries, spec.parts(spec.dims[1]), pipeline.block_size,
-             mapped_tensors(pipeline, {Role::K, Role::Q, Role::V})} {
+             mapped_tensors(pipeline, {kForwardRoles.begin(),
+                                       kForwardRoles.begin() + pipeline.rings.size()})} {
     const bool mailbox = spec.config.balance == Balance::List && spec.config.persistent;
     const int beside = (mailbox ? 1024 : 0) + folded_bytes(spec);
     check_lds(
@@ -116,6 +117,14 @@ struct ForwardPlan {
     staged_panels = std::clamp((lds_share(spec.config, target) - taken) / panel, 1,
                                spec.part(spec.dims[1]) / kStagedColumns);
     pass.maps.push_back({Role::Out, MappedWriter::kBox});
+  }
+
+  std::vector<Stream> streams(const Target& target) const {
+    std::vector all = {passing_stream(spec, Role::K, scores, spec.dims[0]),
+                       query_stream(spec, target, scores),
+                       weighted_stream(spec, Role::V, output, Supply::Late)};
+    if (spec.config.bias_ring) all.push_back(bias_stream(spec, scores.c(), Side::Queries));
+    return all;
   }
 
   Spec spec;
@@ -173,6 +182,7 @@ class ForwardKernel {
     ahead_ = {};
     const auto source = [&](size_t ring) -> Loader {
       return [&, ring](Value step, const Team& team, const Layout& layout) {
+        if (ring == kBias) return bias_tile(work, step).window(a_.map(ring), layout.shape());
         RowRange rows =
             ring == kQueries ? work.queries : work.keys(ring == kKeys ? Role::K : Role::V, step);
         if (ring == kValues) rows.column = first_column(job);
@@ -182,8 +192,10 @@ class ForwardKernel {
     };
     // Under ping-pong, stores within the feed would keep the late half at its last barrier.
     std::optional<Result> result;
-    pipe_->feed(work.steps.count, {source(kKeys), source(kQueries), source(kValues)},
-                [&] { result = attend(work); });
+    std::vector<Loader> sources;
+    for (size_t ring = 0; ring < pipe_->plan().rings.size(); ++ring)
+      sources.push_back(source(ring));
+    pipe_->feed(work.steps.count, sources, [&] { result = attend(work); });
     if (!result) return;  // these waves only copy
     write_rows(team_, work, result->out, first_column(job),
                [&](const RowRange& rows, const Tile& out) { write_output(job, rows, out); });
@@ -202,6 +214,10 @@ class ForwardKernel {
     run(job);
     team_ = outside;
     team_.sync();
+  }
+
+  BiasTile bias_tile(const Assignment& work, Value step) const {
+    return {a_, work.job.sequence, work.job.head, work.job.first_row, work.steps.at(step).first};
   }
 
   Value first_column(const Job& job) const {
@@ -245,9 +261,13 @@ class ForwardKernel {
     const auto add_values = [&] {
       out = output_(weights, transposed(std::get<SharedTile>(pipe.acquire(kValues)[0])), out);
     };
-    // It needs no score, so it goes on while they are multiplied.
+    // These need no score, so they go on while those are multiplied.
     KeepMask keep;
-    const auto draw = [&](Value step) {
+    Tile bias;
+    const auto meanwhile = [&](Value step) {
+      if (config_.bias_ring)
+        bias =
+            bias_tile(work, step).read(team_, pipe.acquire(kBias)[0], scores_.c(), Side::Queries);
       if (dropout)
         keep = dropout->mask(scores_.c(), Side::Queries, work.job.head, work.job.first_row,
                              work.steps.at(step).first);
@@ -259,7 +279,8 @@ class ForwardKernel {
                   [&] { pipe.release(kQueries); });
       scales.fetch(step, 1);
       Value factor;
-      const Tile logits = masks.apply(scales.of_keys(scores), step, {}, &factor);
+      const Tile logits = masks.apply(scales.of_keys(scores), step, {}, &factor, bias);
+      if (config_.bias_ring) pipe.release(kBias);
       const Tile wide = softmax.add(logits, sums, factor);
       return dropout ? keep.apply(wide) : wide;
     };
@@ -278,7 +299,7 @@ class ForwardKernel {
     for (Lookahead& each : ahead_) each.keys = config_.tile[1];
     const Tile first_scores = begin_with_scores(b_.integer(0));
     pipe.end_turn();
-    draw(b_.integer(0));
+    meanwhile(b_.integer(0));
     narrow(weigh(scores_.result(first_scores), b_.integer(0), nullptr));
 
     const Carried sums =
@@ -291,7 +312,7 @@ class ForwardKernel {
       if (!splits(scores_.atom()))
         pipe.spread_reads({{&scores_, kKeys, kQueries}, {&output_, kValues}});
       pipe.end_turn();
-      draw(step);
+      meanwhile(step);
       const OnlineSoftmax before = softmax;
       const Value afresh = folded ? equal(work.steps.at(step).first % kSegment, 0) : Value();
       if (folded) softmax.restart(afresh);
@@ -340,7 +361,7 @@ class ForwardKernel {
 
   void write_output(const Job& job, RowRange rows, const Tile& out) const {
     if (config_.tma_store) {
-      rows.map = a_.map(kRings);
+      rows.map = a_.map(pipe_->plan().rings.size());
       return std::get<MappedWriter>(writer_).write(job.sequence, rows, out);
     }
     if (config_.atom != 32) return std::get<RowWriter>(writer_).write(a_, job.sequence, rows, out);

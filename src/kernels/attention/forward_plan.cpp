@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/attention/balance.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/families.h"
 #include "kernels/attention/latent.h"
 #include "kernels/attention/merge.h"
@@ -261,6 +262,7 @@ void plan_forward(Problem problem, const Config& config, Planner& planner) {
     fail("balance, few and slices are settings of paged_attention.");
   if (config.appends && (!problem.has(NewK) || config.few > 0))
     fail("appends is a setting of append_attention, and goes without few.");
+  align_bias(problem, config, planner);
   if (config.latent) problem = latent_problem(problem, config);
   if (problem.has(Blocks)) {
     const Config listing{.tile = config.tile, .atom = 16};

@@ -51,7 +51,6 @@ Span span_of(const Arguments& a, Side side, Value number, bool by_lane) {
 
 }  // namespace
 
-// The padding is cut off, and so still counts towards positions.
 void keep_to_range(const Arguments& a, Sequence& sequence) {
   Builder& b = *a.batch.builder;
   const auto bound = [&](int which, ir::Term least) {

@@ -67,6 +67,9 @@ Sequence sequence_at(const Arguments& arguments, Value number, bool by_lane = fa
 std::pair<Sequence, Value> find_sequence(const Arguments& arguments, Side side, Value position,
                                          const std::function<Value(Value, Value)>& place);
 
+// The padding is cut off, and so still counts towards positions.
+void keep_to_range(const Arguments& arguments, Sequence& sequence);
+
 // Builds `work` for this workgroup's jobs. Each tile has `parts` of them for each split. For
 // `mailbox`, and for the configurations that give a workgroup several jobs, see balance.h.
 void for_each_job(const Arguments& arguments, const Config& config, Side side, int parts,

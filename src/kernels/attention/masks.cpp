@@ -19,6 +19,11 @@ bool in_pairs(const Layout& layout) {
   return true;
 }
 
+Value with_term(Value logit, Value term) {
+  return is_float(term.type().element) ? with_bias(logit, convert(term, DType::F32))
+                                       : select(convert(term, DType::I1), logit, kHidden);
+}
+
 }  // namespace
 
 Tile each_element(const Tile& tile, const std::function<Value(Value, Coord)>& f) {
@@ -123,8 +128,9 @@ Logits::Logits(const Spec& spec, const Arguments& a, const Job& job)
     : spec_(spec),
       a_(a),
       sequence_(job.sequence),
-      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] &&
-             (!a[Role::Bias] || spec.bias_by_key) && !a[Role::KScale] && !a[Role::QScale]) {
+      adds_bias_(a[Role::Bias] && (!spec.bias_by_key || spec.has(Role::Dout))),
+      plain_(!spec.softcap && !spec.any_scale && !a[Role::Slopes] && !adds_bias_ &&
+             !a[Role::KScale] && !a[Role::QScale]) {
   Value of_keys = a.k_factor;
   if (a[Role::KScale]) of_keys = of_keys * a.real(Role::KScale, {job.kv_head});
   if (spec.tensors[Role::Q].dtype == DType::BF16 && is_fp8(spec.tensors[Role::K].dtype)) {
@@ -145,7 +151,8 @@ Tile Logits::terms(const Layout& scores, const Elements& elements) const {
     const auto [query, head, key] = elements(at);
     const BiasIndex row(a_, sequence_, Side::Queries, query);
     const BiasIndex column(a_, sequence_, Side::Keys, key);
-    Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});
+    Value term = a_.load(
+        Role::Bias, {sequence_.index, head, spec_.bias_by_key ? Value() : row.index, column.index});
     term = term.type() == DType::I1 ? select(term, zero, kHidden) : convert(term, DType::F32);
     if (!row.covered) return term;
     return select(row.covered & column.covered, term, std::numeric_limits<double>::quiet_NaN());
@@ -181,13 +188,12 @@ Tile Logits::apply(const Tile& scores, const Elements& elements, Tile* slopes,
       const Value distance = convert(query + sequence_.shift() - key, DType::F32);
       x = x - slope * ir::magnitude(distance);
     }
-    if (!a_[Role::Bias] || spec_.bias_by_key) return x;
-    if (!bias.chunks().empty()) return with_bias(x, bias.slots(bias.layout().slot_at(at), 1));
+    if (!adds_bias_) return x;
+    if (!bias.chunks().empty()) return with_term(x, bias.slots(bias.layout().slot_at(at), 1));
     const BiasIndex row(a_, sequence_, Side::Queries, query);
     const BiasIndex column(a_, sequence_, Side::Keys, key);
-    const Value term = a_.load(Role::Bias, {sequence_.index, head, row.index, column.index});
-    x = term.type() == DType::I1 ? select(term, x, kHidden)
-                                 : with_bias(x, convert(term, DType::F32));
+    x = with_term(x, a_.load(Role::Bias, {sequence_.index, head,
+                                          spec_.bias_by_key ? Value() : row.index, column.index}));
     if (!row.covered) return x;
     return select(row.covered & column.covered, x, std::numeric_limits<double>::quiet_NaN());
   });

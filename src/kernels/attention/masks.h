@@ -74,7 +74,7 @@ struct Element {
 using Elements = std::function<Element(tile::Coord)>;
 
 // Scale, softcap, ALiBi, and biases or masks in tensors. A logit that the bias lacks is NaN.
-// A bias by key is left to Masks.
+// In the forward pass, a bias by key is left to Masks.
 class Logits {
  public:
   Logits(const Spec& spec, const Arguments& arguments, const Job& job);
@@ -88,8 +88,8 @@ class Logits {
   Value query_factor() const { return query_factor_; }
   // The bias in f32, with 0 and -inf for a boolean one.
   tile::Tile terms(const tile::Layout& scores, const Elements& elements) const;
-  // `slopes` gets the softcap's derivative, if there is one. `bias` is what terms() gave, if that
-  // was asked earlier.
+  // `slopes` gets the softcap's derivative, if there is one. `bias` is what terms() or
+  // BiasTile::read() gave, if it was read earlier.
   tile::Tile apply(const tile::Tile& scores, const Elements& elements, tile::Tile* slopes = nullptr,
                    const tile::Tile& bias = {}) const;
   tile::Tile hide_blocks(const tile::Tile& scores, const Elements& elements) const;
@@ -98,7 +98,7 @@ class Logits {
   const Spec& spec_;
   const Arguments& a_;
   const Sequence& sequence_;
-  bool plain_;
+  bool adds_bias_, plain_;
   Value scale_, unit_, deferred_, query_factor_;
 };
 

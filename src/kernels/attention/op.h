@@ -32,7 +32,7 @@ int workgroups_on_unit(const Spec& spec, const Target& target);
 // The keys of a step under batch invariance, and why a configuration would give other bits.
 int invariant_width(const Problem& problem, const Target& target);
 std::string invariance_obstacle(const Problem& problem, const Config& config, const Target& target);
-// Those for wgmma, if the target has it and the problem has many queries and no tensor of masks.
+// Those for wgmma, if the target has it and the problem has many queries and no block mask.
 std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine& machine);
 
 // The bytes of those of these tensors that the problem has.

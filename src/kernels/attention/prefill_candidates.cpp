@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
@@ -36,7 +37,8 @@ bool furnish(Spec& spec, const Tiling& tiling, const Target& target) {
   constexpr int kAddresses = 32;  // registers
   Config& config = spec.config;
   const int depth = spec.multiplied(spec.dims[0]), columns = spec.multiplied(spec.dims[1]);
-  const bool plain = !spec.softcap && !spec.any_scale && !spec.has(Role::Slopes);
+  const bool plain =
+      !spec.softcap && !spec.any_scale && !spec.has(Role::Slopes) && !config.bias_ring;
   const int allowed =
       tile::register_shares(tiling.resident > 1 ? 128 : std::max(2 * tiling.height, 256),
                             config.pipeline.engine)
@@ -54,7 +56,8 @@ bool furnish(Spec& spec, const Tiling& tiling, const Target& target) {
                 registers + depth / 4 <= allowed - 24;
 
   const int kept = 2 * tiling.height * (spec.padded(depth) + kStagedColumns) + 2048;
-  const int stage = 2 * tiling.width * (spec.padded(depth) + spec.padded(columns));
+  const int stage =
+      2 * tiling.width * (spec.padded(depth) + spec.padded(columns)) + bias_ring_bytes(spec);
   const int stages = (target.lds_bytes / tiling.resident - kept) / stage;
   // Small heads keep room for a second tile of queries.
   config.pipeline.stages = stages >= (tiling.width > 96 ? 6 : 4) ? 4 : 2;
@@ -120,8 +123,8 @@ std::vector<Work> prefill_work(const Problem& problem, const Spec& spec, const T
 
   const double scores = tiling.height * tiling.width;
   const double products = scores * (depth + columns);
-  const double terms =
-      (spec.softcap ? 10 : 0) + (spec.has(Role::Slopes) ? 6 : 0) + (spec.dropout ? 4 : 0);
+  const double terms = (spec.softcap ? 10 : 0) + (spec.has(Role::Slopes) ? 6 : 0) +
+                       (spec.dropout ? 4 : 0) + (config.bias_ring ? 4 : 0);
   const double operations =
       scores * (terms + (config.speculate ? (groups < 3 ? 10.7 : 11.1) : 11.4)) +
       150 * tiling.height;
@@ -145,14 +148,14 @@ std::vector<Work> prefill_work(const Problem& problem, const Spec& spec, const T
                                     trips * rates.latency / (step * together));
   const double parts =
       config.splits == 1 ? 0 : 2 * config.splits * problem[Role::Out].size_in_bytes();
-  double bytes = parts;
+  double bytes = parts + (config.bias_ring ? problem[Role::Bias].size_in_bytes() : 0);
   for (const Role role : {Role::Q, Role::K, Role::V, Role::Out})
     bytes += problem[role].size_in_bytes();
   const Work pass{.bytes = bytes,
                   .workgroups = std::min<double>(jobs, machine.compute_units * tiling.resident),
                   .occupancy = together,
                   .steps = share.steps,
-                  .step = {products, operations, tiling.width * row_bytes},
+                  .step = {products, operations, tiling.width * row_bytes + bias_ring_bytes(spec)},
                   .efficiency = products / rates.products / step,
                   .stages = 1.0 * config.pipeline.stages,
                   .round_trips = share.jobs * trips};
@@ -169,9 +172,9 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
   const double queries = problem.mean_queries();
   const auto aligned = [&](Role role) { return given.tensors[role].memory.width >= 8; };
   if (!machine.target.has(Feature::Wgmma) || problem.invariant || given.widens(K) ||
-      given.widens(V) || given.dtype() == DType::F32 || (problem.has(Bias) && !given.bias_by_key) ||
-      problem.has(Blocks) || std::ranges::max(problem.dims) > 256 || queries < 64 ||
-      problem.batch * problem.heads == 0 || !std::ranges::all_of(std::array{Q, K, V}, aligned))
+      given.widens(V) || given.dtype() == DType::F32 || problem.has(Blocks) ||
+      std::ranges::max(problem.dims) > 256 || queries < 64 || problem.batch * problem.heads == 0 ||
+      !std::ranges::all_of(std::array{Q, K, V}, aligned))
     return {};
   const bool mappable = !problem.has(StartsQ) &&
                         std::ranges::all_of(std::array{Q, K, V},
@@ -182,8 +185,9 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
     if (pack && (problem.group == 1 || problem.dropout > 0 ||
                  problem.length_q * problem.group > kMaxLength))
       continue;
-    if (problem.has(Bias) && !problem.spec({.pack = pack}).bias_by_key) continue;
     const bool mapped = mappable && !pack;
+    const bool ring = problem.has(Bias) && !problem.spec({.pack = pack}).bias_by_key;
+    if (ring && !(mapped && suits_bias_ring(problem))) continue;
     const double packed = pack ? static_cast<double>(problem.group) : 1;
     const double heads = static_cast<double>(problem.batch * problem.heads) / packed;
     for (const Tiling& tiling : kTilings) {
@@ -201,7 +205,8 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
           .band = mapped ? 1 : Config().band,
           .min_waves = tiling.resident > 1 ? 4 : 0,
           .pack = pack};
-      if (!furnish(spec, tiling, machine.target)) continue;
+      spec.config.bias_ring = ring;
+      if ((ring && tiling.width % 64 != 0) || !furnish(spec, tiling, machine.target)) continue;
       const double jobs = heads * std::ceil(queries * packed / tiling.height);
       const double filling = std::min(machine.compute_units * tiling.resident / jobs,
                                       problem.mean_keys() / kFewestKeys);

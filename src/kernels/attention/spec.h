@@ -111,6 +111,7 @@ struct Config {
   bool hold = false;        // the specialized schedule's queries go on from LDS to registers
   bool raw = false;         // 8-bit keys and values reach the registers of the products as they are
   bool latent = false;      // the values are the keys' first columns, and are read once with them
+  bool bias_ring = false;   // TMA brings the bias to LDS; see bias_ring.h
   bool fused = false;       // whether the backward pass over keys also sums dq
   // The backward pass alone takes these too.
   bool separate = false;  // dk and dv have workgroups of their own
@@ -132,7 +133,7 @@ struct Spec {
   bool by_slot = false;      // the table's entries are slots of the cache, and not pages
   bool invariant = false;    // a row's bits depend on nothing but its query and its keys
   bool redo = false;         // it follows the fused pass, and does nothing unless that was unsound
-  bool bias_by_key = false;  // all rows of a tile have the same bias, in a dense forward pass
+  bool bias_by_key = false;  // all rows of a tile have the same bias, in a dense batch
   bool dropout = false;
 
   bool has(Role role) const { return tensors[role].present; }

@@ -19,7 +19,7 @@ Steps banded_steps(const Assignment& work) {
   const bool invariant = work.spec.invariant;
   Value first = work.band.first(work.first_token);
   const Value unseen = max(work.band.end(work.last_token), first);
-  if (work.spec.dropout && !invariant)
+  if ((work.spec.dropout || work.spec.config.bias_ring) && !invariant)
     first = select(first < unseen, first & -kDropoutGrain, first);
   Value end = unseen, from = job.first_key, to = job.end_key, begin;
   if (!from && a[Role::Parts] && invariant) {
@@ -146,7 +146,8 @@ void Masks::add_key_terms(Tile& logits, Value& factor) const {
   });
 }
 
-Tile Masks::apply(const Tile& scores, Value step, Gaps gaps, Value* factor) const {
+Tile Masks::apply(const Tile& scores, Value step, Gaps gaps, Value* factor,
+                  const Tile& bias) const {
   Builder& b = team_.builder();
   const auto [first_key, partly_hidden] = work_.steps.at(step);
   const Point own = team_.origin(scores.layout());
@@ -161,7 +162,7 @@ Tile Masks::apply(const Tile& scores, Value step, Gaps gaps, Value* factor) cons
   if (missing_)
     gaps = {missing_->any(), [&](const Tile& all) { return missing_->hide(team_, all, first); }};
 
-  Tile result = logits_.apply(scores, elements);
+  Tile result = logits_.apply(scores, elements, nullptr, bias);
   if (work_.spec.bias_by_key)
     key_terms_.at(0).type() == DType::I8 ? hide_keys(result) : add_key_terms(result, *factor);
   const Value cut =

@@ -47,8 +47,8 @@ class Masks {
   // Starts the loads for the next apply(), if the spec has bias_by_key.
   void fetch(Value step);
   // With bias_by_key, `factor` may get a number that the result is still to be multiplied by.
-  tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {},
-                   Value* factor = nullptr) const;
+  tile::Tile apply(const tile::Tile& scores, Value step, Gaps gaps = {}, Value* factor = nullptr,
+                   const tile::Tile& bias = {}) const;
   // Multiplies the queries in place by the logits' query_factor, if that is not 1.
   void prepare(tile::Operand& queries) const;
 

@@ -12,12 +12,14 @@
 #include <numbers>
 
 #include "ir/math.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/dropout.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/masks.h"
 #include "kernels/attention/statistics.h"
 #include "support/error.h"
 #include "tile/arithmetic.h"
+#include "tile/exchange.h"
 #include "tile/reduce.h"
 #include "tile/tile_order.h"
 
@@ -26,8 +28,9 @@ namespace {
 
 using namespace tile;
 
-// The rings: the b of both products, and then their a.
-constexpr std::array kTermRoles = {Role::K, Role::V, Role::Q, Role::Dout};
+// The rings: the b of both products, their a, and a job's tile of the bias.
+constexpr std::array kTermRoles = {Role::K, Role::V, Role::Q, Role::Dout, Role::Bias};
+constexpr size_t kTermBias = 4;
 
 struct TermsPlan {
   TermsPlan(const TermSpec& spec, const Target& target) {
@@ -37,9 +40,10 @@ struct TermsPlan {
     require_float("the gradient", spec.gradient.dtype);
     check_form("the gradient", spec.gradient.memory, spec.gradient.dtype);
     for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxBackwardDim);
-    if (config.pack || config.part != 0 || config.pipeline.alternate || spec.bias_by_key ||
+    if (config.pack || config.part != 0 || config.pipeline.alternate ||
         config.pipeline.schedule == Schedule::PingPong || spec.has(Table))
-      fail("this kernel takes none of pack, part, alternate, ping-pong, bias_by_key and a cache.");
+      fail("this kernel takes none of pack, part, alternate, ping-pong and a cache.");
+    if (config.bias_ring && spec.of_slopes) fail("bias_ring goes with the gradient of the bias.");
     if (!config.in_lds && (spec.specialized() || config.pipeline.engine == CopyEngine::Tma))
       fail("the specialized schedule and TMA need in_lds=yes here.");
     for (const int dim : spec.dims) products.push_back(score_product(spec, target, dim));
@@ -50,7 +54,17 @@ struct TermsPlan {
       streams.push_back(stream_of(spec, kTermRoles[2 + i],
                                   {config.tile[0], spec.padded(spec.dims[i])}, products[i].a(),
                                   Supply::EachStep));
+    if (config.bias_ring) {
+      Stream& bias = streams.emplace_back(bias_stream(spec, products[0].c(), Side::Queries));
+      bias.supply = Supply::Once;
+    }
     pipeline.emplace(plan_pipeline(spec, target, streams));
+    // With a second buffer, the next job's bias arrives during this one.
+    if (config.bias_ring && config.pipeline.stages > 1 &&
+        pipeline->lds_bytes + bias_ring_bytes(spec) <= target.lds_bytes) {
+      streams.back().buffers = 2;
+      pipeline.emplace(plan_pipeline(spec, target, streams));
+    }
     check_lds(pipeline->lds_bytes, target);
     pass = {Side::Queries, 1, pipeline->block_size,
             mapped_tensors(*pipeline, {kTermRoles.begin(), kTermRoles.begin() + streams.size()})};
@@ -150,10 +164,15 @@ class TermsKernel {
         // The steps go along the axes that the bias is the same along.
         const Job job = job_at(b_.integer(0));
         Tile terms;
-        if (!spec_.of_slopes)
+        if (spec_.config.bias_ring) {
+          terms = bias_tile(job, corner.key)
+                      .read(team_, pipe_->acquire(kTermBias)[0], scores(), Side::Queries);
+        } else if (!spec_.of_slopes) {
           terms = Logits(spec_, a_, job).terms(scores(), elements(job, corner.key));
+        }
         b_.loop(b_.integer(0), steps, b_.integer(1), pipe_->carried() + sums_.carried(),
                 [&](Value step) { take_step(job_at(step), corner.key, terms); });
+        if (spec_.config.bias_ring) pipe_->release(kTermBias);
       });
       if (!spec_.specialized()) team_.sync();
     });
@@ -161,12 +180,17 @@ class TermsKernel {
 
   Window window(const Job& job, Value key, size_t ring, const Team& team,
                 const Layout& layout) const {
+    if (ring == kTermBias) return bias_tile(job, key).window(a_.map(ring), layout.shape());
     const int dim = spec_.dims[ring % 2];
     RowRange rows =
         ring < 2 ? RowRange{kTermRoles[ring], job.kv_head, key, job.sequence.keys.length, dim}
                  : RowRange{kTermRoles[ring], job.head, job.first_row, job.rows, dim};
     rows.map = a_.map(ring);
     return window_of(a_, job.sequence, rows, team, layout);
+  }
+
+  BiasTile bias_tile(const Job& job, Value key) const {
+    return {a_, job.sequence, job.head, job.first_row, key};
   }
 
   const Layout& scores() const { return products_[0].c(); }
@@ -204,7 +228,7 @@ class TermsKernel {
       keep =
           Dropout(team_, a_, sequence).mask(scores(), Side::Queries, job.head, job.first_row, key);
     for (const size_t i : {0, 1}) products[i] = products_[i].result(products[i]);
-    for (size_t ring = 0; ring < pipe_->plan().rings.size(); ++ring) pipe_->release(ring);
+    for (size_t ring = 0; ring < (spec_.config.in_lds ? 4 : 2); ++ring) pipe_->release(ring);
 
     const Logits logits(spec_, a_, job);
     const Elements at = elements(job, key);
@@ -269,7 +293,13 @@ class TermsKernel {
     const TensorView& view = p_.tensor("gradient");
     const TensorView matrix = view.at(0, slot).at(0, corner.sequence).at(0, corner.head);
     const Point origin = {corner.query, spec_.sums_keys ? b_.integer(0) : corner.key};
-    store(team_, matrix.window(origin, result.shape()), convert(result, view.dtype()));
+    result = convert(result, view.dtype());
+    // An atom leaves a lane only a few neighbours, so they go through LDS to be stored in lines.
+    if (!spec_.sums_keys && !spec_.sums_queries && spec_.specialized() && view.form.width > 2) {
+      const Layout lines = Layout::spread(result.shape(), 1, view.form.width, team_.threads());
+      if (has_room_to_relayout(team_, result, lines)) result = relayout(team_, result, lines);
+    }
+    store(team_, matrix.window(origin, result.shape()), result);
   }
 
   Builder& b_;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/attention/backward.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/op.h"
 #include "kernels/attention/terms.h"
 #include "kernels/common/alignment.h"
@@ -67,8 +68,9 @@ struct TermProblem {
   TensorArg gradient;  // [sequence, head, query, key]
 };
 
-// The first that fits is the quickest, unless its tiles are too few or too empty.
-std::vector<std::pair<double, Config>> term_configs(const Problem& p, const Target& target) {
+// With their efficiencies. `ring` says whether the bias can have one.
+std::vector<std::pair<double, Config>> term_configs(const Problem& p, bool ring,
+                                                    const Target& target) {
   using tile::CopyEngine;
   const bool half = p[Role::Q].dtype != DType::F32;
   const auto all_rows = [&](auto holds) {
@@ -80,13 +82,13 @@ std::vector<std::pair<double, Config>> term_configs(const Problem& p, const Targ
   if (target.has(Feature::Wgmma) && half && !p.has(Role::StartsQ) &&
       all_rows([](const TensorArg& x) { return fits_tma(x, -1) && form_of(x, 2, 3).width >= 8; }))
     for (const int height : {128, 64})
-      for (const int stages : {4, 2})
-        all.push_back({(height == 128 ? 0.5 : 0.35) + 0.01 * stages,
-                       {.tile = {height, 64},
-                        .atom = 64,
-                        .pipeline = {tile::Schedule::Specialized, CopyEngine::Tma, stages},
-                        .in_lds = true,
-                        .persistent = true}});
+      all.push_back({height == 128 ? 0.5 : 0.35,
+                     {.tile = {height, 64},
+                      .atom = 64,
+                      .pipeline = {tile::Schedule::Specialized, CopyEngine::Tma},
+                      .in_lds = true,
+                      .persistent = true,
+                      .bias_ring = ring}});
   const CopyEngine engine =
       target.has(Feature::Ptx) && aligned ? CopyEngine::Async : CopyEngine::Registers;
   // Its rows of q and dout take a lane's registers, on their way to LDS or to the products.
@@ -107,12 +109,13 @@ std::vector<Candidate> term_candidates(const Call& given, const Machine& machine
   const Work stats = streaming(bytes_of(p, {Out, Dout}));
   if (t.term == Sinks) return {{.work = {stats, streaming(bytes_of(p, {Lse}))}}};
   std::vector<Candidate> all;
-  for (auto [efficiency, config] : term_configs(p, machine.target)) {
-    const Spec spec{.config = config};
+  for (auto [efficiency, config] :
+       term_configs(p, t.term == Bias && suits_bias_ring(p), machine.target)) {
+    const Spec spec = p.spec(config);
     const auto [height, width] = config.tile;
     const int depth = spec.padded(p.dims[0]) + spec.padded(p.dims[1]);
     const int stage = ((config.in_lds ? height : 0) + width) * depth * bytes(p[Q].dtype);
-    const int lds = stage * config.pipeline.stages + 4096;
+    const int lds = stage * config.pipeline.stages + bias_ring_bytes(spec) + 4096;
     const int together = config.persistent ? 1 : std::clamp(machine.target.lds_bytes / lds, 1, 3);
     const double scores = static_cast<double>(p.batch * p.heads) *
                           std::ceil(p.mean_queries() / height) * std::ceil(p.mean_keys() / width);
@@ -192,9 +195,9 @@ class TermPlanner {
     const Target& target = planner_.machine.target;
     Problem& p = t_.p;
     for (const Role role : {Role::Out, Role::Lse, Role::Dlse, Role::Sinks}) p.tensors[role].reset();
+    align_bias(p, config_, planner_);
     p.splits = config_.splits;
     TermSpec spec{p.spec(config_), t_.term == Role::Slopes, t_.sums(2), t_.sums(3)};
-    spec.bias_by_key = false;
     const auto pass = passes.get(spec_text(spec), target, [&] { return terms_pass(spec, target); });
     add(terms_family(), p, spec, t_.jobs_by_axis(config_), t_.jobs(config_), *pass);
   }
