@@ -12,9 +12,9 @@ from rocke.catalogue.embedding import EmbeddingBackward, embedding_backward
     "problem",
     [
         EmbeddingBackward(1, 3, 8),
-        EmbeddingBackward(0, 3, 8),
+        EmbeddingBackward(0, 3, 8, tied=True),
         EmbeddingBackward(17, 40, 67, "f16", "i32", padding_idx=-1, out_dtype="f32"),
-        EmbeddingBackward(257, 7, 12, "f32", config="threads=64 rows=3 block=8"),
+        EmbeddingBackward(257, 7, 12, "f32", tied=True, config="threads=64 rows=3 block=8"),
     ],
     ids=str,
 )

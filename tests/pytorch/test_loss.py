@@ -178,7 +178,7 @@ def test_a_step_is_captured_and_replayed(gpu):
         step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         replayed = step()
-    target.copy_(target.flip(0) // 2)
+    target.copy_(target.roll(3))
     graph.replay()
     assert all(map(torch.equal, replayed, step()))
 

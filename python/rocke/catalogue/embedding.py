@@ -20,23 +20,29 @@ def embedding(table: Any, ids: Any) -> Any:
     return result
 
 
-def embedding_backward(dout: Any, ids: Any, rows: int, padding_idx: int | None = None) -> Real:
-    """The sum of dout over the tokens of each row."""
+def embedding_backward(
+    dout: Any,
+    ids: Any,
+    rows: int,
+    padding_idx: int | None = None,
+    dresidual: Any = 0,
+    factor: Any = 1,
+) -> Real:
+    """The sum of dout over the tokens of each row, plus factor * dresidual."""
     dout, ids = real(dout), np.asarray(ids)
     inside = (ids >= 0) & (ids < rows)
     result = np.zeros((rows, dout.shape[-1]))
     np.add.at(result, ids[inside], dout[inside])
     if padding_idx is not None:
         result[padding_idx] = 0
-    return result
+    return result + real(factor) * real(dresidual)
 
 
-def embedding_backward_error(
-    result: Any, dout: Any, ids: Any, rows: int, padding_idx: int | None = None
-) -> float:
+def embedding_backward_error(result: Any, **arguments: Any) -> float:
     """The worst error, as a fraction of what rounding allows."""
-    sizes = embedding_backward(np.abs(real(dout)), ids, rows, padding_idx)
-    return worst_error(result, embedding_backward(dout, ids, rows, padding_idx), 16 * ULP * sizes)
+    terms = arguments.keys() & {"dout", "dresidual", "factor"}
+    sizes = embedding_backward(**arguments | {key: abs(real(arguments[key])) for key in terms})
+    return worst_error(result, embedding_backward(**arguments), 16 * ULP * sizes)
 
 
 class Embedding(Problem):
@@ -74,16 +80,21 @@ class EmbeddingBackward(Problem):
     dim: int = flag(512, "elements of a row")
     dtype: str = flag("bf16", type=dtype_among(*FLOATS))
     id_dtype: str = flag("i64", type=dtype_among("i32", "i64"))
+    tied: bool = flag(False, "adds another gradient of the table, times a factor")
 
     def inputs(self, data: Data) -> dict[str, Any]:
         def ids(random: np.random.Generator) -> Any:  # one past each end is outside
             drawn = random.integers(-1, self.rows + 1, self.tokens)
             return np.where(random.random(self.tokens) < 0.5, self.rows // 2, drawn)
 
-        return {
+        tensors = {
             "dout": data.normal((self.tokens, self.dim), self.dtype),
             "ids": data.made((self.tokens,), self.id_dtype, ids),
         }
+        if self.tied:
+            tensors["dresidual"] = data.normal((self.rows, self.dim), self.dtype)
+            tensors["factor"] = data.normal((), "f32")
+        return tensors
 
     def error(self, arrays: Arrays) -> float:
         return embedding_backward_error(arrays["dtable"], **self.arguments(arrays, "dtable"))

@@ -30,6 +30,8 @@ def embedding_backward(
     rows: int,
     *,
     padding_idx: int | None = None,
+    dresidual: Array | None = None,
+    factor: Array | None = None,
     out_dtype: Any = None,
     dtable: Array | None = None,
     **how: Unpack[Launch],
@@ -40,6 +42,8 @@ def embedding_backward(
         dout: [..., dim], the gradient of the result.
         ids: [...]. One outside the table is skipped.
         padding_idx: this row's gradient is zero. A negative one counts from the end.
+        dresidual: [rows, dim], another gradient of the table, such as a tied head's. It is added to
+            every row, times `factor` if there is one, which is a float32 array with no axes.
         dtable: where the result goes.
     """
     return run("embedding_backward", locals())

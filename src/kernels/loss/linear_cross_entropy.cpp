@@ -14,6 +14,7 @@
 // step whose loss is one number walks once, before the gradient of that number is known.
 #include <algorithm>
 #include <cfloat>
+#include <utility>
 
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"
@@ -319,22 +320,36 @@ class LossWalk {
   std::optional<TensorArg> dbias_parts_;  // one for each chunk
 };
 
-std::vector<Candidate> loss_candidates(const Call& call, const Machine& machine) {
+// The length of so many equal chunks, in whole tiles of a product if they are longer than one.
+int64_t chunk_length(const Call& call, int64_t chunks) {
+  const int64_t even = ceil_div(call["target"].elements(), chunks);
+  return even > kChunkGrain ? round_up(even, kChunkGrain) : even;
+}
+
+// Whose logits each fit in `room` bytes, as far as one token's do.
+int64_t fewest_chunks(const Call& call, int64_t room) {
   const int64_t tokens = call["target"].elements();
-  if (tokens == 0) return {{Settings::of(LossConfig{{}, 1}, 1), {streaming(0)}}};
   const int64_t row_bytes = logits_pitch(call) * bytes(call["x"].dtype);
-  // Only the sums of dweight make a long chunk much quicker than a short one.
-  const int64_t share = gives_gradients(call) && call.has("dweight") ? 1 : 2;
-  const int64_t grain = kChunkGrain * row_bytes <= kMostChunkBytes / share ? kChunkGrain : 1;
-  const int64_t longest =
-      std::clamp(kMostChunkBytes / share / row_bytes / grain * grain, int64_t{1}, kMostChunkTokens);
-  const int64_t fewest =
-      std::max<int64_t>(ceil_div(tokens, longest), tokens * row_bytes > kUncutBytes ? 2 : 1);
+  int64_t longest = std::clamp(room / row_bytes, int64_t{1}, kMostChunkTokens);
+  if (longest > kChunkGrain) longest -= longest % kChunkGrain;
+  return std::max<int64_t>(ceil_div(tokens, longest), tokens * row_bytes > kUncutBytes ? 2 : 1);
+}
+
+// Only float32 sums of dweight make a long chunk much quicker than a short one. They take memory
+// too, so they are not offered where they can be avoided.
+std::vector<Candidate> loss_candidates(const Call& call, const Machine& machine) {
+  if (call["target"].elements() == 0) return {{Settings::of(LossConfig{{}, 1}, 1), {streaming(0)}}};
+  int64_t fewest = fewest_chunks(call, kMostChunkBytes / 2), most = INT64_MAX;
+  if (gives_gradients(call) && call.has("dweight")) {
+    const int64_t of_long = fewest_chunks(call, kMostChunkBytes);
+    if (call["dweight"].dtype == DType::BF16 && of_long <= kMostRoundedChunks)
+      most = kMostRoundedChunks;
+    fewest = most == kMostRoundedChunks ? std::min(fewest, most) : of_long;
+  }
   std::vector<Candidate> all;
   int64_t before = 0;
   for (const int64_t chunks : {fewest, fewest + 1, 2 * fewest}) {
-    const int64_t even = ceil_div(tokens, chunks);
-    const int64_t length = even > grain ? round_up(even, grain) : even;
+    const int64_t length = chunk_length(call, std::min(chunks, most));
     if (std::exchange(before, length) == length) continue;
     const LossConfig config{{}, static_cast<int>(length)};
     Candidate& made = all.emplace_back(Settings::of(config, 1));

@@ -25,6 +25,7 @@
 #include <cfloat>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "ir/math.h"
 #include "kernels/common/access.h"
@@ -53,6 +54,7 @@ struct TokenLossSpec : TokenLossConfig {
 std::vector<Setting> settings_of(TokenLossSpec& spec) {
   return {{"dtype", spec.dtype},     {"threads", spec.threads},
           {"runs", spec.runs},       {"kept", spec.kept},
+
           {"target", spec.target},   {"smooths", spec.smooths},
           {"caps", spec.caps},       {"gradients", spec.gradients},
           {"divides", spec.divides}, tensor_setting("dloss", spec.dloss)};
@@ -111,6 +113,7 @@ class TokenLossKernel {
       if (spec_.gradients)
         write_if(present.exists & (present.mask < 0) & holds(present.column),
                  place(next - apart, present.column), convert(present.of_target, spec_.dtype));
+      prefetch(next + apart);
       present = finish_sums(sums, next, target, scale);
     });
   }
@@ -151,6 +154,16 @@ class TokenLossKernel {
           words_));
     }
     return runs;
+  }
+
+  // Keeps memory busy while the threads exchange their sums, with two steps after a row's first.
+  void prefetch(Value row) const {
+    if (!team_.target().has(Feature::Tma)) return;
+    const Value count = min(vocabulary_ - spec_.step(), 2 * spec_.step()) & -spec_.width();
+    b_.when(equal(team_.thread(), 0) & (row < tokens_) & (count > 0), [&] {
+      b_.op(Opcode::BulkPrefetch,
+            {place(row, b_.integer(spec_.step())), count * bytes(spec_.dtype)});
+    });
   }
 
   // Puts `fresh` where this step waits for the second pass, and gives what waited there.

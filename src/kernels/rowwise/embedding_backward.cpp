@@ -11,12 +11,13 @@
 // 3. parts   A block whose tokens all have one id is summed into a part. So an id that fills half
 //            of the batch is shared among many workgroups.
 // 4. rows    Each row sums its stretch, with the parts in place of their blocks. Most rows of a
-//            large table have none, and are written as zeros.
+//            large table have none. Those are written first, as zeros or from dresidual.
 #include <algorithm>
 #include <bit>
 
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
+#include "kernels/common/optional_tensor.h"
 #include "kernels/common/views.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
@@ -34,8 +35,8 @@ constexpr int64_t kMostTableTokens = int64_t{1} << 27;
 
 struct TableGradientConfig {
   int threads = 64;  // that share a row
-  int rows = 1;      // of the table, that they take one after another
-  int block = 64;    // tokens in a part
+  int rows = 1;      // of the table, that they take
+  int block = 32;    // tokens in a part
 };
 
 struct TableGradientSpec {
@@ -46,6 +47,9 @@ struct TableGradientSpec {
   bool makes_keys = false;  // the first launch of a sort reads the ids
   int width = 1;
   int threads = kSearchThreads;
+  int rows = 1;
+  OptionalTensor residual;
+  bool scaled = false;  // the residual has a factor
 };
 
 std::vector<Setting> settings_of(TableGradientConfig& config) {
@@ -58,19 +62,24 @@ std::vector<Setting> settings_of(TableGradientSpec& spec) {
           {"to", spec.to},
           {"makes_keys", spec.makes_keys},
           {"width", spec.width},
-          {"threads", spec.threads}};
+          {"threads", spec.threads},
+          {"rows", spec.rows},
+          tensor_setting("dresidual", spec.residual),
+          {"scaled", spec.scaled}};
 }
 
 Signature signature_of(const TableGradientSpec& spec) {
   using enum TableGradientSpec::Stage;
   Signature all = Signature().integers({"tokens", "table_rows"});
+  if (spec.scaled) all.tensor("factor", DType::F32);
+  if (spec.residual.present) all.tensor("dresidual", spec.residual.dtype, 2);
   if (spec.stage == Sort)
     return all.integers({"run", "padding_idx"})
         .tensor("keys", spec.makes_keys ? spec.from : DType::I64)
         .tensor("merged", DType::I64);
   all.tensor("keys", DType::I64).tensor("starts", DType::I32);
   if (spec.stage == Starts) return all.integers({"run"});
-  return all.integers({"columns", "rows", "block"})
+  return all.integers({"columns", "apart", "block"})
       .divisor("spans")
       .tensor("dout", spec.from, 2)
       .tensor("parts", DType::F32, 2)
@@ -166,20 +175,43 @@ class TableGradientKernel {
     });
   }
 
+  Value start_of(Value row) const {
+    return element_at(offset_by(p_["starts"], min(row, table_rows_)));
+  }
+  Value read_residual(Value row) const {
+    if (!spec_.residual.present) return {};
+    return read_if(row < table_rows_, place("dresidual", row), spec_.width);
+  }
+  void write_row(Value wanted, Value row, Value sum, Value residual) const {
+    if (residual) sum = fma(convert(residual, DType::F32), splat(factor_, spec_.width), sum);
+    write_if(wanted, place("dtable", row), convert(sum, spec_.to));
+  }
+
+  // A workgroup's rows lie far apart, since a vocabulary's commonest words are neighbours.
   void sum_rows(Value group) const {
-    const Value lowest = group * p_["rows"], block = p_["block"];
-    b_.loop(lowest, min(lowest + p_["rows"], table_rows_), b_.integer(1), {}, [&](Value row) {
-      const Value first = element_at(offset_by(p_["starts"], row));
-      const Value end = element_at(offset_by(p_["starts"], row + 1));
-      Value sum = no_sum();
-      b_.branch(first < end, {&sum}, [&] {
+    const Value apart = p_["apart"], block = p_["block"];
+    const Value lowest = select(group < apart, group, table_rows_);
+    std::vector<std::array<Value, 4>> loaded;
+    for (int i = 0; i < spec_.rows; ++i) {
+      const Value row = min(lowest + apart * i, table_rows_);
+      loaded.push_back({row, start_of(row), start_of(row + 1), read_residual(row)});
+    }
+    Value any_used = b_.zero(DType::I1);
+    for (const auto& [row, first, end, residual] : loaded) {
+      write_row((row < table_rows_) & equal(first, end), row, no_sum(), residual);
+      any_used = any_used | (first < end);
+    }
+    b_.loop(select(any_used, lowest, table_rows_), table_rows_, apart, {}, [&](Value row) {
+      const Value first = start_of(row), end = start_of(row + 1);
+      b_.when(first < end, [&] {
         const Value first_part = (first + block - 1) / block, end_part = end / block;
-        const Value whole = first_part < end_part;
+        const Value whole = first_part < end_part, residual = read_residual(row);
+        Value sum = no_sum();
         add(sum, "dout", first, select(whole, first_part * block, end));
         add(sum, "parts", first_part, end_part);
         add(sum, "dout", select(whole, end_part * block, end), end);
+        write_row(always_, row, sum, residual);
       });
-      write_if(always_, place("dtable", row), convert(sum, spec_.to));
     });
   }
 
@@ -188,6 +220,7 @@ class TableGradientKernel {
   const Parameters p_ = signature_of(spec_).declare(b_);
   const Value zero_ = b_.integer(0), always_ = b_.integer(1, DType::I1);
   const Value tokens_ = p_["tokens"], table_rows_ = p_["table_rows"];
+  const Value factor_ = spec_.scaled ? element_at(p_["factor"]) : b_.real(1);
   Value column_;
 };
 
@@ -199,6 +232,8 @@ KernelDef build_table_gradient(const Settings& settings, const Target& target) {
     fail("makes_keys is for stage=sort.");
   (spec.makes_keys ? require_index : require_float)("from", spec.from);
   require_float("to", spec.to);
+  require_float("dresidual", spec.residual.dtype);
+  check_range("rows", spec.rows, 1, kRowsInFlight);
   check_form("a row", {1, spec.width}, DType::F16);
   TableGradientSpec shown = spec;
   Builder b(format("embedding_backward_{}_{}_{}x{}", settings_of(shown)[0].show(), name(spec.from),
@@ -219,23 +254,30 @@ void check_table_gradient(Call& call) {
   check_range("the length of a row", dout.size(-1), 0, tile::kMaxExtent);
   if (!call.has("rows")) fail<TypeError>("it needs rows, the number of the table's.");
   const auto rows = call.get<int64_t>("rows");
-  check_range("rows", rows, 0, tile::kMaxExtent);
+  check_range("rows", rows, 0, int64_t{1} << 29);
   if (call.has("padding_idx"))
     check_range("padding_idx", call.get<int64_t>("padding_idx"), -rows, rows - 1);
   const TensorArg& dtable = call.output("dtable", call.get("out_dtype", dout.dtype),
                                         {rows, dout.size(-1)}, call.has("out_dtype"));
   require_float("the result", dtable.dtype);
+  if (call.has("dresidual")) require_float("dresidual", call["dresidual"].dtype);
+  require_shape(call, "dresidual", dtable.shape);
+  if (!call.has("factor")) return;
+  if (!call.has("dresidual")) fail("factor multiplies dresidual, and there is none.");
+  require_type("factor", call["factor"].dtype, {DType::F32});
+  require_shape(call, "factor", {});
 }
 
 std::vector<Candidate> table_gradient_candidates(const Call& call, const Machine& machine) {
   const TensorArg& dtable = call["dtable"];
   const int64_t runs = ceil_div<int64_t>(dtable.size(1), 8);
   TableGradientConfig config;
-  while (config.threads < 256 && runs % (int64_t{2} * config.threads) == 0) config.threads *= 2;
+  if (runs % 128 == 0) config.threads = 128;
   // A workgroup that only writes one row of zeros ends sooner than the next can start.
   const int64_t threads = dtable.size(0) * round_up<int64_t>(runs, config.threads);
-  config.rows = static_cast<int>(
-      std::clamp<int64_t>(threads / (int64_t{16384} * machine.compute_units), 1, 4));
+  while (config.rows < kRowsInFlight &&
+         threads > int64_t{8192} * config.rows * machine.compute_units)
+    config.rows *= 2;
   return {{Settings::of(config, 3),
            {streaming(call["dout"].size_in_bytes() + dtable.size_in_bytes(), 6)}}};
 }
@@ -243,12 +285,13 @@ std::vector<Candidate> table_gradient_candidates(const Call& call, const Machine
 void plan_table_gradient(const Call& call, const Settings& settings, Planner& planner) {
   using enum TableGradientSpec::Stage;
   const auto config = settings.as<TableGradientConfig>();
-  check_range("rows in config=", config.rows, 1, 1024);
+  check_range("rows in config=", config.rows, 1, kRowsInFlight);
   check_range("threads", config.threads, 64, kMaxBlockSize);
   check_range("block", config.block, 2, 65536);
   const int64_t tokens = call["ids"].elements(), rows = call["dtable"].size(0);
   const int64_t columns = call["dtable"].size(1);
-  if (tokens == 0) return add_clear(planner, call["dtable"]);
+  const TensorArg starts = planner.workspace(DType::I32, {rows + 1});
+  if (tokens == 0) planner.zero(starts);
 
   const auto padding = call.get<int64_t>("padding_idx", rows);
   const TensorArg ids = densified(planner, call["ids"]);
@@ -256,7 +299,7 @@ void plan_table_gradient(const Call& call, const Settings& settings, Planner& pl
                               {"table_rows", rows},
                               {"padding_idx", padding < 0 ? padding + rows : padding},
                               {"keys", ids},
-                              {"starts", planner.workspace(DType::I32, {rows + 1})}};
+                              {"starts", starts}};
   const auto launch = [&](const TableGradientSpec& spec, int64_t workgroups) {
     planner.add({.family = call.operation().families[0],
                  .spec = Settings::of(spec, 1),
@@ -268,7 +311,7 @@ void plan_table_gradient(const Call& call, const Settings& settings, Planner& pl
 
   std::array keys = {planner.workspace(DType::I64, {tokens}),
                      planner.workspace(DType::I64, {tokens})};
-  for (int64_t run = 1; run == 1 || run < tokens; run *= kMergedRuns) {
+  for (int64_t run = 1; run < tokens + (tokens == 1); run *= kMergedRuns) {
     arguments.set("run", run).set("merged", keys[0]);
     launch({.stage = Sort, .from = run == 1 ? ids.dtype : DType::F32, .makes_keys = run == 1},
            ceil_div<int64_t>(tokens, kSearchThreads));
@@ -276,7 +319,7 @@ void plan_table_gradient(const Call& call, const Settings& settings, Planner& pl
     std::swap(keys[0], keys[1]);
   }
   arguments.set("run", static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens))));
-  launch({.stage = Starts}, ceil_div<int64_t>(rows + 1, kSearchThreads));
+  if (tokens > 0) launch({.stage = Starts}, ceil_div<int64_t>(rows + 1, kSearchThreads));
 
   const TensorArg given = densified(planner, call["dout"]);
   const TensorArg dout = TensorArg::dense(given.dtype, {tokens, columns}, given.address);
@@ -286,12 +329,20 @@ void plan_table_gradient(const Call& call, const Settings& settings, Planner& pl
   const int64_t spans = ceil_div<int64_t>(columns, int64_t{config.threads} * width);
   const int64_t blocks = tokens / config.block;
   arguments.set("columns", columns).set("spans", spans).set("dout", dout).set("dtable", dtable);
-  arguments.set("rows", int64_t{config.rows}).set("block", int64_t{config.block});
+  const int64_t apart = ceil_div<int64_t>(rows, config.rows);
+  arguments.set("apart", apart).set("block", int64_t{config.block});
   arguments.set("parts", planner.workspace(DType::F32, {blocks, columns}));
   TableGradientSpec spec{Parts, dout.dtype, dtable.dtype, false, width, config.threads};
   if (blocks > 0) launch(spec, blocks * spans);
   spec.stage = Rows;
-  launch(spec, ceil_div<int64_t>(rows, config.rows) * spans);
+  spec.rows = config.rows;
+  if (const TensorArg* residual = call.find("dresidual")) {
+    spec.residual = {true, residual->dtype};
+    arguments.set("dresidual", densified(planner, *residual));
+  }
+  spec.scaled = call.has("factor");
+  if (spec.scaled) arguments.set("factor", call["factor"]);
+  launch(spec, apart * spans);
   results.deliver();
 }
 
@@ -301,7 +352,11 @@ Operation embedding_backward_operation() {
   using enum OptionKind;
   static const Family family{"embedding_backward", build_table_gradient};
   return {.name = "embedding_backward",
-          .ports = {{"dout"}, {"ids"}, {"dtable", Port::Role::Output}},
+          .ports = {{"dout"},
+                    {"ids"},
+                    {"dtable", Port::Role::Output},
+                    {.name = "dresidual", .optional = true},
+                    {.name = "factor", .optional = true}},
           .options = {{"rows", Integer}, {"padding_idx", Integer}, {"out_dtype", Type}},
           .check = check_table_gradient,
           .candidates = table_gradient_candidates,

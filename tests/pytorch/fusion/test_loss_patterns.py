@@ -7,6 +7,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 from torch.nn.functional import cross_entropy, embedding, linear  # noqa: E402
 
 from helpers.fusion import checked, learned, trained  # noqa: E402
+from rocke.torch import _operations  # noqa: E402
 
 
 def head(place):
@@ -74,6 +75,24 @@ def test_any_other_loss_is_left_with_its_reason(place, function, reason):
     compiled = trained(function, *head(place))
     assert compiled.fused == ["gemm"]
     assert reason in compiled.left["_log_softmax"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_tied_heads_gradient_is_scaled_and_added_by_the_embeddings(place, monkeypatch, dtype):
+    def tied(weight, ids):
+        return cross_entropy(linear(embedding(ids, weight), weight).float(), ids.flip(0))
+
+    def spy(op, arguments, *rest):
+        seen[op.name] = {name for name, each in arguments.items() if each is not None}
+        return invoke(op, arguments, *rest)
+
+    seen, invoke = {}, _operations.invoke
+    monkeypatch.setattr(_operations, "invoke", spy)
+    rest = "eager" if place.type == "cpu" else "inductor"
+    trained(
+        tied, *learned(place, (24, 16), dtype=dtype), torch.arange(9, device=place) % 5, rest=rest
+    )
+    assert seen["embedding_backward"] >= {"dresidual", "factor"}
 
 
 def test_a_tied_embedding_is_taken_and_still_refuses_a_bad_id(place):

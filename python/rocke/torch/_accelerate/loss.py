@@ -21,7 +21,7 @@ class Head(_layers.Replaced):
     """An nn.Linear whose result is deferred while its model is being trained on labels."""
 
     _rocke_part = "loss"
-    _rocke_ops = "linear_cross_entropy in training with labels, and otherwise gemm"
+    _rocke_ops = "linear_cross_entropy if only the loss needs the logits, and otherwise gemm"
     _rocke_defers = False
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
@@ -38,13 +38,15 @@ class Head(_layers.Replaced):
 
 
 def _may_defer(head: Any, x: Tensor) -> bool:
+    plain = type(head.weight) is nn.Parameter and x.shape[-1] == head.weight.shape[1] > 0
+    return plain and not _is_wrapped(head) and _layers.records_gradient(x, head.weight, head.bias)
+
+
+def _is_wrapped(head: Any) -> bool:
     """A hook or a wrapper may gather or move the weight for the length of the head's call alone."""
     if head._forward_pre_hooks or head._forward_hooks or head._backward_hooks:
-        return False
-    if hasattr(head, "_hf_hook") or getattr(head, "_is_fsdp_managed_module", False):
-        return False
-    plain = type(head.weight) is nn.Parameter and x.shape[-1] == head.weight.shape[1] > 0
-    return plain and _layers.records_gradient(x, head.weight, head.bias)
+        return True
+    return hasattr(head, "_hf_hook") or getattr(head, "_is_fsdp_managed_module", False)
 
 
 def take(model: nn.Module, changes: Changes) -> list[Row]:
@@ -79,6 +81,8 @@ def _take_head(head: Any, changes: Changes) -> str | None:
     """Gives the reason if it cannot."""
     if not isinstance(head, nn.Linear):
         return f"the head is a {type(head).__name__}, not an nn.Linear"
+    if _is_wrapped(head):
+        return "the head has hooks, or is offloaded or sharded"
     if isinstance(head, _layers.Swapped):
         if head not in changes._layers:
             return "an earlier call has swapped the head; undo that first"

@@ -12,6 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Node
 
 from rocke.torch._fusion.nodes import (
+    FLOATS,
     before,
     dtype,
     either,
@@ -27,6 +28,7 @@ from rocke.torch._fusion.nodes import (
 aten = torch.ops.aten
 # The argument that each op adds to its first result.
 _ADDENDS = {
+    "rocke.embedding_backward": "dresidual",
     "rocke.gemm": "residual",
     "rocke.rms_norm_backward": "dresidual",
     "rocke.layer_norm_backward": "dresidual",
@@ -42,6 +44,7 @@ class GradientSums(CustomGraphPass):  # type: ignore[misc]
             for made, other in either(total, "add"):
                 if _add_within(total, made, other):
                     break
+        graph.eliminate_dead_code()
 
     def uuid(self) -> bytes:
         """Inductor's caches hold traced formulas too, so they must not outlive any of them."""
@@ -66,19 +69,39 @@ def _add_within(total: Node, made: Node, other: Node) -> bool:
         return False
     if not (other < node and _is_plain_matrix(first) and value(total).is_contiguous()):
         return False
+    factor = None
+    if kind(node) == "rocke.embedding_backward":
+        other, factor = _without_factor(other)
     with total.graph.inserting_before(node):
         sizes = [size if type(size) is int else -1 for size in shape(first)]
         addend = total.graph.call_function(aten.reshape.default, (other, sizes))
     addend.meta["val"] = value(other).reshape(shape(first))
     names = [each.name for each in node.target._schema.arguments]
-    if names.index(port) < len(node.args):
-        node.update_arg(names.index(port), addend)
-    else:
-        node.update_kwarg(port, addend)
+    for name, each in {port: addend, **({"factor": factor} if factor else {})}.items():
+        if names.index(name) < len(node.args):
+            node.update_arg(names.index(name), each)
+        else:
+            node.update_kwarg(name, each)
     node.meta.pop("eager_input_vals", None)  # Inductor's record of the old arguments' strides
     total.replace_all_uses_with(made)
     total.graph.erase_node(total)
     return True
+
+
+def _without_factor(node: Node) -> tuple[Node, Node | None]:
+    """A tied head's gradient is known from the forward pass, but for the loss's own gradient."""
+
+    def is_conversion(each: Node) -> bool:
+        converts = kind(each) in ("_to_copy", "prims.convert_element_type")
+        return converts and {dtype(each), dtype(each.args[0])} <= {*FLOATS}
+
+    for x, factor in either(before(node, is_conversion), "mul"):
+        if is_tensor(x) and is_tensor(factor) and not shape(factor):
+            x = before(x, lambda each: is_conversion(each) and dtype(each) == torch.float32)
+            here = {value(x).device, value(factor).device} == {value(node).device}
+            if here and dtype(factor) == torch.float32 and dtype(x) in FLOATS:
+                return x, factor
+    return node, None
 
 
 def _is_like(node: Node, total: Node) -> bool:
