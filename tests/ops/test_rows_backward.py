@@ -61,8 +61,8 @@ def test_random_norms(device):
 @pytest.mark.parametrize(
     ("layer", "columns", "config"),
     [
-        (False, 64, "lanes=8 rows=8 chunks=1 resident=1"),
-        (True, 1000, "lanes=128 rows=2 chunks=1 resident=1"),
+        (False, 64, "lanes=8 rows=8 chunks=1 resident=1 ahead=registers"),
+        (True, 1000, "lanes=128 rows=2 chunks=1 resident=1 ahead=cache lean=yes"),
         (True, 1001, "lanes=64 rows=1 chunks=1 loop=yes access=peeled"),
         (False, 2048, "lanes=64 rows=1 chunks=1 split=4"),
     ],
@@ -118,6 +118,17 @@ def test_a_rows_gradient_can_be_independent_of_its_batch(device):
         many = ops.layer_norm_backward(dout, x, x[0], x[1], device=device)[0]
         one = ops.layer_norm_backward(dout[4:5], x[4:5], x[0], frozen_weight=True, device=device)
     np.testing.assert_array_equal(many[4:5], one)
+
+
+def test_many_rows_of_every_width_that_takes_turns(device):
+    if device.startswith("emu"):
+        pytest.skip("too slow for the emulator")
+    random = np.random.default_rng(0)
+    for index, columns in enumerate((40, 768, 1024, 2560, 4096, 5120, 7168, 12288, 16384, 2001)):
+        shape, dtype = (3_000_000 // columns + 300, columns), FLOATS[index % 3]
+        dout, x, extra = normal(random, (3, *shape), dtype)
+        weights = x[: 1 + index % 2]
+        assert norm_error(index % 2 == 1, dout, x, *weights, dresidual=extra, device=device) <= 1
 
 
 def test_a_weights_gradient_has_the_same_bits_every_time(device):
@@ -177,7 +188,7 @@ def test_every_function_at_small_and_huge_arguments(device):
     names = [*UNARY, *BINARY, *GATES]
     for name in random.permutation(names)[: len(seeds(device, 6, len(names)))]:
         given = abs(x) + 0.01 if name in ("log", "sqrt", "rsqrt") else x
-        given = given.clip(max=80) if name == "exp" else given
+        given = given.clip(*{"exp": (None, 80), "div": (-1e20, 1e20)}.get(name, (-np.inf, None)))
         operands = (given,) if name in UNARY else (given, y)
         found = ops.activation_backward(str(name), dout, *operands, device=device)
         dx, dy = (found, None) if name in UNARY else found

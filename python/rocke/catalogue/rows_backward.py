@@ -203,5 +203,6 @@ class RotaryBackward(elementwise.Rotary):
 def selftest_problems(device: Device) -> Iterator[Problem]:
     yield from (RmsNormBackward(9, 1000, dresidual=True), LayerNormBackward(7, 193, "f32"))
     yield from (SoftmaxBackward(33, 120), RotaryBackward(9, 3, 64, head_norm=True))
+    yield RotaryBackward(5, 4, 32, "f16")
     if not device.emulated:
         yield from (RmsNormBackward(2048, 2048), LayerNormBackward(40, 40000, "f16"))

@@ -218,22 +218,40 @@ int64_t resident_workgroups(int64_t rows, const RowConfig& config, const Machine
   return ceil_div(pieces, ceil_div(pieces, int64_t{config.resident} * machine.compute_units));
 }
 
-std::vector<Candidate> turn_candidates(const RowJob& job, const Machine&) {
+std::vector<Candidate> turn_candidates(const RowJob& job) {
   const ArrangedRows rows(job);
   const RowSpec& spec = rows.with(RowAccess::Plain).value();
-  const int64_t runs = rows.runs(spec);
-  const int of_run = spec.width * job.held / 3;
-  const int most = std::max(24 / std::max(of_run, 4), 1);
-  const int lanes =
-      power_of_two_from(static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(runs, most), 512)));
-  if (spec.down || runs > int64_t{lanes} * (32 / std::max(of_run, 2))) return {};
-  RowConfig config{lanes, std::max(128 / lanes, 1),
+  int sides = 0, sums = 0, input_bytes = 0;
+  for (const RowJob::Tensor& each : job.tensors) {
+    if (each.name.starts_with("x")) ++sides;
+    if (each.name == "dweight" || each.name == "dbias") ++sums;
+    if (each.name == "x" || each.name == "grad" || each.name.ends_with("residual"))
+      input_bytes += bytes(each.view.dtype);
+  }
+  // The fewest lanes that hold at most 24 elements each, and at the limit of 512 lanes, 32.
+  const int64_t runs = rows.runs(spec), of_run = int64_t{spec.width} * sides;
+  const int64_t least = ceil_div(runs, 24 / std::max<int64_t>(of_run, 4));
+  const int lanes = power_of_two_from(static_cast<int>(std::min<int64_t>(least, 512)));
+  if (spec.down || runs > lanes * (kMostHeld / std::max<int64_t>(of_run, 2))) return {};
+  RowConfig config{lanes, lanes < 64 ? 128 / lanes : 1,
                    static_cast<int>(ceil_div<int64_t>(runs, lanes))};
   if (job.invariant) config = rows.invariant_config();
   if (config.loop) return {};
-  config.resident = std::max(512 / (config.lanes * config.rows), 1);
-  config.far = 1;
-  config.lean = config.chunks * of_run > 16;
+
+  // A small workgroup may take more registers, and fewer fit. A large one must do with 128.
+  const int threads = config.lanes * config.rows, elements = config.chunks * spec.width * sides;
+  const int of_turn = elements * input_bytes / 4;
+  int registers = 36 + elements * (5 + 2 * sums) / 2 + of_turn;
+  const bool small = threads <= 128;
+  const int room = threads > 256 ? 0 : !small ? 140 : sums == 2 && elements <= 16 ? 128 : 255;
+  if (sides == 1 && registers + of_turn <= room) {
+    config.ahead = RowAhead::Registers;
+    registers += of_turn;
+  } else if (config.lanes >= 32) {
+    config.ahead = RowAhead::Cache;
+  }
+  config.lean = !small && registers > 128;
+  config.resident = std::max(128 * (small ? std::clamp(512 / registers, 2, 6) : 4) / threads, 1);
   return {{Settings::of(config, 3), {streaming(bytes_of(job)), streaming(0)}}};
 }
 

@@ -54,8 +54,8 @@ struct RowJob {
 };
 
 std::vector<Candidate> row_candidates(const RowJob& job, const Machine& machine);
-// For a job that sums columns. There is none if its rows do not fit in registers.
-std::vector<Candidate> turn_candidates(const RowJob& job, const Machine& machine);
+// For a norm's backward pass that sums columns. There is none if its rows do not fit in registers.
+std::vector<Candidate> turn_candidates(const RowJob& job);
 int64_t resident_workgroups(int64_t rows, const RowConfig& config, const Machine& machine);
 // `given`, or if that is empty the cheapest.
 RowConfig row_config(const RowJob& job, const Machine& machine, const Settings& given = {});

@@ -269,7 +269,7 @@ class NormGradientsPlan {
   std::vector<Candidate> candidates(const Machine& machine) const {
     Planner scratch(machine, 0);
     std::vector<Candidate> all;
-    if (sums_in_turns()) all = turn_candidates(job_in_turns(partials(scratch, 2)), machine);
+    if (sums_in_turns()) all = turn_candidates(job_in_turns(partials(scratch, 2)));
     if (!all.empty() || rotary_) return all;
     all = row_candidates(job_with(statistics(scratch)), machine);
     for (Candidate& each : all)
@@ -329,7 +329,7 @@ class NormGradientsPlan {
     job.summaries = centred_ ? 2 : 1;
     job.passes = job.summaries + 1;
     job.effort = 2;
-    job.held = rotary_ ? 6 : 3;
+    job.held = 3;
     job.add_real("count", static_cast<double>(shape_.back()));
     job.add_real("eps", call_.get("eps", centred_ ? 1e-5 : 1e-6));
     if (const double offset = call_.get<double>("offset"); offset != 0)
@@ -374,12 +374,10 @@ class NormGradientsPlan {
       job.add_beside(i == 0 ? "out" : "out2", with_axis(result, -1));
     }
     // Each thread has all of its loads in flight at once, and each workgroup a few columns.
-    const int across = config.finish ? config.finish / 1000 : 4;
-    const int lanes = std::min(power_of_two_from(static_cast<int>(workgroups)),
-                               config.finish ? config.finish % 1000 : 128);
+    const int lanes = std::min(power_of_two_from(static_cast<int>(workgroups)), 128);
     const auto chunks = static_cast<int>(ceil_div<int64_t>(workgroups, lanes));
     add_rows(planner, job,
-             RowConfig{lanes, std::max(64 / lanes, across), std::min(chunks, 16), chunks > 16});
+             RowConfig{lanes, std::max(64 / lanes, 4), std::min(chunks, 16), chunks > 16});
   }
 
   std::optional<TensorArg> statistics(Planner& planner) const {

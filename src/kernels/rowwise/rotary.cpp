@@ -6,7 +6,9 @@
 // The backward pass turns dout by the opposite angles, and then takes it through any norm.
 #include "kernels/rowwise/rotary.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/attention/append.h"
 #include "kernels/attention/prepare.h"
@@ -24,7 +26,7 @@ using namespace tile;
 
 // Neighbours that turn together move as one integer, named for the type of its halves.
 const std::vector<std::string_view> kFunctions = {"rotary", "rotary_f16_pairs", "rotary_bf16_pairs",
-                                                  "rotary_f32_pairs"};
+                                                  "rotary_f32_pairs", "rotary_two_heads"};
 constexpr std::array kHalves = {DType::F16, DType::BF16, DType::F32};
 
 Tile half_of(const Tile& pairs, int which, DType dtype) {
@@ -43,16 +45,37 @@ Tile paired(const Tile& first, const Tile& second, DType dtype) {
   });
 }
 
+std::array<Tile, 2> rotated(RowKernel& rows, const Tile& a, const Tile& b, const Tile& cos,
+                            Tile sin) {
+  if (rows.has("direction")) sin = sin * rows.read("direction");
+  return {a * cos - b * sin, b * cos + a * sin};
+}
+
+// A thread takes the same pairs of two heads, which share its tables and most of its addresses.
+// The two are the rows of tables of their own.
+void rotate_two_heads(RowKernel& rows) {
+  Builder& b = rows.builder();
+  std::vector<std::array<Tile, 2>> heads;
+  for (const Value head : {b.integer(0), b.integer(1)})
+    heads.push_back({rows.look_up("x", head, {}), rows.look_up("x2", head, {})});
+  const Tile cos = read_rotary_table(rows, "cos"), sin = read_rotary_table(rows, "sin");
+  for (const auto& [one, other] : heads) {
+    const auto [first, second] =
+        rotated(rows, convert(one, DType::F32), convert(other, DType::F32), cos, sin);
+    rows.write("out", first);
+    rows.write("out2", second);
+    for (const char* name : {"out", "out2"}) rows.redirect(name, b.integer(1), {});
+  }
+}
+
 void rotary(RowKernel& rows) {
   const size_t pairs = rows.function_among(kFunctions);
+  if (pairs > kHalves.size()) return rotate_two_heads(rows);
   rows.sweep([&] {
     const Tile a = pairs ? half_of(rows.read_raw("x"), 0, kHalves[pairs - 1]) : rows.read("x");
     const Tile b = pairs ? half_of(rows.read_raw("x"), 1, kHalves[pairs - 1]) : rows.read("x2");
     const Tile cos = read_rotary_table(rows, "cos");
-    Tile sin = read_rotary_table(rows, "sin");
-    if (rows.has("direction")) sin = sin * rows.read("direction");
-    const Tile first = a * cos - b * sin;
-    const Tile second = b * cos + a * sin;
+    const auto [first, second] = rotated(rows, a, b, cos, read_rotary_table(rows, "sin"));
     if (pairs) return rows.write("out", paired(first, second, kHalves[pairs - 1]));
     rows.write("out", first);
     rows.write("out2", second);
@@ -123,14 +146,28 @@ RowJob turning_job(const Call& call, const TensorArg& x, const TensorArg& out) {
   RowJob job{call.operation().families[0], RowJob::Kind::Elements, x.shape,
              joined ? format("rotary_{}_pairs", name(x.dtype)) : "rotary"};
   job.shape.back() = pairs;
+  const bool backward = call.operation().name == "rotary_backward";
+  const bool two_heads = backward && !interleaved && x.size(-2) > 0 && x.size(-2) % 2 == 0;
+  if (two_heads) {
+    job.function = "rotary_two_heads";
+    job.shape.end()[-2] /= 2;
+  }
+  const auto add = [&](const std::string& port, const TensorArg& view) {
+    if (!two_heads) return job.add(port, view);
+    const TensorArg parts = split_axis(view, -2, job.shape.end()[-2]);
+    std::vector<int> order(parts.rank());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin(), order.end() - 3, order.end() - 2);
+    job.add_table(port, permuted(parts, order));
+  };
   for (const auto& [port, tensor] : {std::pair{"x", x}, {"out", out}}) {
     const int step = interleaved ? 2 : 1;
-    job.add(port, joined ? as_pairs(tensor, pairs) : narrowed(tensor, -1, 0, pairs, step));
+    add(port, joined ? as_pairs(tensor, pairs) : narrowed(tensor, -1, 0, pairs, step));
     if (!joined)
-      job.add(format("{}2", port), narrowed(tensor, -1, interleaved ? 1 : pairs, pairs, step));
+      add(format("{}2", port), narrowed(tensor, -1, interleaved ? 1 : pairs, pairs, step));
   }
   add_rotary_tables(job, call);
-  if (call.operation().name == "rotary_backward") job.add_real("direction", -1);
+  if (backward) job.add_real("direction", -1);
   return job;
 }
 

@@ -168,6 +168,7 @@ class RowKernel {
 
   void find_rows();
   void move_to(Value row);
+  void prefetch_row(const Operand& of) const;
   // Whether it holds for any of the threads that must take a pass together.
   Value anywhere(Value condition) const;
   void peel();

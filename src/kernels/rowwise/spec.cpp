@@ -57,13 +57,18 @@ int RowSpec::margin() const {
 int RowSpec::edge_chunks() const { return ceil_div(2 * (width + margin()), config.lanes); }
 
 std::vector<Setting> settings_of(RowConfig& config) {
-  return {{"lanes", config.lanes},   {"rows", config.rows},
-          {"chunks", config.chunks}, {"loop", config.loop},
-          {"split", config.split},   {"access", config.access, {"plain", "peeled", "staged"}},
-          {"early", config.early},   {"parts", config.parts},
-          {"kept", config.kept},     {"resident", config.resident},
-          {"ahead", config.ahead},   {"far", config.far},
-          {"lean", config.lean},     {"finish", config.finish}};
+  return {{"lanes", config.lanes},
+          {"rows", config.rows},
+          {"chunks", config.chunks},
+          {"loop", config.loop},
+          {"split", config.split},
+          {"access", config.access, {"plain", "peeled", "staged"}},
+          {"early", config.early},
+          {"parts", config.parts},
+          {"kept", config.kept},
+          {"resident", config.resident},
+          {"ahead", config.ahead, {"none", "registers", "cache"}},
+          {"lean", config.lean}};
 }
 
 std::vector<Setting> settings_of(RowSpec& spec) {
@@ -80,7 +85,7 @@ std::vector<Setting> settings_of(RowSpec& spec) {
       {"group", spec.group},
       {"stage", spec.stage}};
   for (Setting& each : settings_of(spec.config))
-    if (each.key != "split" && each.key != "finish") all.push_back(std::move(each));
+    if (each.key != "split") all.push_back(std::move(each));
   return all;
 }
 
@@ -100,7 +105,8 @@ void check_row_spec(const RowSpec& spec, const Target& target) {
   check_range("filled", spec.filled, 0, config.loop ? 0 : config.chunks);
   check_range("stage", spec.stage, 0, spec.spans ? 3 : 0);
   check_range("resident", config.resident, 0, 2 * kMaxBlockSize / (config.lanes * config.rows));
-  check_range("ahead", config.ahead, 0, config.resident > 0 ? 3 : 0);
+  if (config.resident == 0 && (config.ahead != RowAhead::None || config.lean))
+    fail("ahead and lean are for rows that are taken in turns, so they need resident.");
   if (config.resident > 0 && (config.loop || config.split > 1 || config.parts > 1 || spec.spans ||
                               spec.down || config.access != RowAccess::Plain))
     fail(

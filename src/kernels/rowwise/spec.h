@@ -22,6 +22,9 @@ enum class RowAccess : uint8_t {
   Staged,  // a workgroup's rows as one block, through LDS
 };
 
+// Where the next turn's rows are brought during a turn.
+enum class RowAhead : uint8_t { None, Registers, Cache };
+
 // The part that is a matter of speed alone.
 struct RowConfig {
   int lanes = 64;     // threads that share a row
@@ -34,10 +37,8 @@ struct RowConfig {
   int parts = 1;       // the last pass goes through a thread's chunks in so many parts
   int kept = 0;        // in a loop, the first pieces of a row wait in LDS for the later passes
   int resident = 0;    // workgroups on each compute unit, if they take the rows in turns
-  int ahead = 0;       // turns whose loads are in flight during another
-  int far = 0;
-  bool lean = false;
-  int finish = 0;
+  RowAhead ahead = RowAhead::None;
+  bool lean = false;  // in a turn, each pass unpacks 16-bit elements again, which saves registers
 };
 
 // How the elements of one thread's run lie in memory.

@@ -13,12 +13,18 @@ void RowKernel::move_to(Value row) {
   find_rows();
 }
 
+void RowKernel::prefetch_row(const Operand& of) const {
+  if (of.reach != Reach::Run || spec_.width * bytes(of.dtype) < kChunkBytes) return;
+  builder().when(
+      live_, [&] { builder().op(Opcode::BulkPrefetch, {of.row.base, length_ * bytes(of.dtype)}); });
+}
+
 void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& carried,
                          const std::function<void()>& body) {
   const RowConfig& config = spec_.config;
   Builder& b = builder();
-  const bool ptx = team_.target().has(Feature::Ptx);
-  if (ptx) b.definition().min_waves = std::max(config.resident * team_.threads() / 128, 1);
+  if (team_.target().has(Feature::Ptx))
+    b.definition().min_waves = std::max(config.resident * team_.threads() / 128, 1);
   const auto lasting = held_;
   const Value own = row_, step = b.op(Opcode::GridDimX) * config.rows;
   const Value turns = (rows_ - first_row_ + (step - 1)) / step;
@@ -36,13 +42,11 @@ void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& c
     return all;
   };
   const auto take = [&](Value turn, const Loaded& loaded) {
-    if (ptx && config.far > 0) {
-      move_to(own + (turn + config.far) * step);
-      for (const std::string& name : names)
-        for (int chunk = 0; chunk < config.chunks; ++chunk)
-          b.when(inside(chunk),
-                 [&] { b.op(Opcode::Prefetch, {address(tensor(name), {}, chunk)}); });
-    }
+    if (config.ahead == RowAhead::Cache && team_.target().has(Feature::Tma))
+      b.when(equal(lane_, 0), [&] {
+        move_to(own + (turn + 1) * step);
+        for (const std::string& name : names) prefetch_row(tensor(name));
+      });
     move_to(own + turn * step);
     held_ = lasting;
     unpack_after(row_);
@@ -54,18 +58,18 @@ void RowKernel::in_turns(const std::vector<std::string>& names, const Carried& c
     }
     body();
   };
-  if (config.ahead == 0) {
+  if (config.ahead != RowAhead::Registers) {
     b.loop(b.integer(0), turns, b.integer(1), carried, [&](Value turn) { take(turn, load(turn)); });
   } else {
-    std::vector<Loaded> slots;
-    for (int i = 0; i <= config.ahead; ++i) slots.push_back(load(b.integer(i)));
+    // Two sets of registers alternate, since to move a value is to wait for its load.
+    std::array slots = {load(b.integer(0)), load(b.integer(1))};
     Carried all = carried;
     for (Loaded& slot : slots)
       for (std::vector<Value>& each : slot) all.emplace_back(&each);
-    b.loop(b.integer(0), turns, b.integer(config.ahead + 1), all, [&](Value turn) {
-      for (int i = 0; i <= config.ahead; ++i) {
+    b.loop(b.integer(0), turns, b.integer(2), all, [&](Value turn) {
+      for (int i = 0; i < 2; ++i) {
         b.branch(turn + i < turns, carried, [&] { take(turn + i, slots[i]); });
-        std::ranges::copy(load(turn + (i + config.ahead + 1)), slots[i].begin());
+        std::ranges::copy(load(turn + (i + 2)), slots[i].begin());
       }
     });
   }
