@@ -24,8 +24,8 @@ from backend_speed import MODELS, ask
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROUNDS = 3
-STEPS = 5  # in a round
-WARM_STEPS = 3  # before those, so that the card is at its power limit as in a long run
+STEPS = 8  # in a round
+WARM_STEPS = 4  # before those, so that the card is at its power limit as in a long run
 MOST_ERROR = 0.02  # of the loss and of each gradient's norm, against the first peer's
 
 
@@ -121,18 +121,20 @@ class Rival:
             return milliseconds / 1e3, torch.cuda.max_memory_allocated()
 
     def kernels(self) -> list[tuple[float, int, str]]:
-        """The microseconds and the number of the launches of each kernel, in one step.
+        """The microseconds and the launches of each kernel, in the last of some steps.
 
         A kernel that starts early is timed from the end of the one before it.
         """
         activities = [torch.profiler.ProfilerActivity.CUDA]
         with self._turn(), torch.profiler.profile(activities=activities) as profile:
-            self._step()
+            for _ in range(WARM_STEPS + 1):
+                self._step()
             torch.cuda.synchronize()
         launches = [each for each in profile.events() if each.device_type.name == "CUDA"]
+        launches.sort(key=lambda launch: launch.time_range.end)
         times: dict[str, list[float]] = {}
         busy_until = 0.0
-        for each in sorted(launches, key=lambda launch: launch.time_range.end):
+        for each in launches[-(len(launches) // (WARM_STEPS + 1)) :]:
             start, busy_until = max(each.time_range.start, busy_until), each.time_range.end
             times.setdefault(each.name, []).append(busy_until - start)
         return sorted(((sum(own), len(own), name) for name, own in times.items()), reverse=True)

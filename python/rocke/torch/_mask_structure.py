@@ -12,7 +12,7 @@ from torch.nn import functional
 
 Window = tuple[int | None, int | None]
 
-_BLOCK = 128  # of attention's block_mask
+BLOCK = 128  # of attention's block_mask
 _ALL, _CAUSAL = (None, None), (None, 0)
 
 
@@ -157,8 +157,8 @@ def for_any_padding(found: Structure, mask: Tensor) -> Structure:
 
 def _blocks(mask: Tensor) -> Structure | None:
     queries, keys = mask.shape[2:]
-    if min(queries, keys) < 4 * _BLOCK:
+    if min(queries, keys) < 4 * BLOCK:
         return None
-    whole = functional.pad(mask, (0, -keys % _BLOCK, 0, -queries % _BLOCK))
-    blocks = whole.unflatten(3, (-1, _BLOCK)).any(4).unflatten(2, (-1, _BLOCK)).any(3)
+    whole = functional.pad(mask, (0, -keys % BLOCK, 0, -queries % BLOCK))
+    blocks = whole.unflatten(3, (-1, BLOCK)).any(4).unflatten(2, (-1, BLOCK)).any(3)
     return Structure(block_mask=blocks, dense=True)

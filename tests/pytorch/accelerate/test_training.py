@@ -205,3 +205,21 @@ def test_an_embeddings_options_are_kept(place, ran):
             (each(ids) + 1).square().sum().backward()
         assert_gradients_match(layer, exact)
     assert ran == {"embedding": 1, "embedding_backward": 1}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_back_end_finds_the_window_in_a_traced_mask(gpu, packed):
+    """So many tokens get a block mask too. The graph is fused, and need not run."""
+    model, reports = trainee("llama", gpu, torch.float16, **ONE_LAYER), []
+    tokens = torch.ones(1, 520, dtype=torch.long, device=gpu)
+
+    def stop(report):
+        reports.append(str(report))
+        raise InterruptedError
+
+    options = {"rest": "eager", "report": stop}
+    compiled = torch.compile(accelerate(model), backend="rocke", options=options)
+    with pytest.raises(Exception, match="InterruptedError"):
+        compiled(tokens, position_ids=tokens if packed else None, use_cache=False)
+    line = next(each for each in reports[0].splitlines() if " attention [" in each)
+    assert ("bias" in line) == ("block_mask" in line) == packed and (packed or "causal" in line)

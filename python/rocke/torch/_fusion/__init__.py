@@ -6,6 +6,7 @@ Each pattern turns what it finds into a node of torch.ops.rocke, or adds keyword
 from torch.fx import GraphModule
 
 from rocke.torch._fusion import (
+    accelerated_masks,
     attention,
     convolution,
     embedding,
@@ -29,6 +30,7 @@ _PATTERNS = (
     convolution.convolutions,
     experts.layers,
     routers.routers,
+    accelerated_masks.accelerated_masks,
     attention.fused_kernels,
     attention.written_out,
     norms.norms,
