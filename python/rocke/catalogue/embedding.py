@@ -41,7 +41,8 @@ def embedding_backward(
 def embedding_backward_error(result: Any, **arguments: Any) -> float:
     """The worst error, as a fraction of what rounding allows."""
     terms = arguments.keys() & {"dout", "dresidual", "factor"}
-    sizes = embedding_backward(**arguments | {key: abs(real(arguments[key])) for key in terms})
+    magnitudes: dict[str, Any] = {key: abs(real(arguments[key])) for key in terms}
+    sizes = embedding_backward(**arguments | magnitudes)
     return worst_error(result, embedding_backward(**arguments), 16 * ULP * sizes)
 
 
