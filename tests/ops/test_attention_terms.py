@@ -69,7 +69,7 @@ def test_seeded_problems_match_float64(device, of):
 
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 256), (F16, 256)])
 def test_float32_and_the_widest_heads_fit(device, dtype, dim):
-    _share_out(device, 0 if dtype == F16 else 2)
+    _share_out(device, 2 if dtype == F16 else 0)
     random = seeded("wide", device, dim)
     bias = normal(random, (4, 20, 20), np.float32)
     _checked(device, random, *_qkv(random, 2, 20, 20, dtype, dim), bias=bias)

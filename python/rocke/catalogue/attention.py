@@ -303,41 +303,6 @@ def attention_backward_error(
     return max(worst_error(got, *pair) for got, pair in zip(results, exact, strict=True))
 
 
-def _term_backward(
-    dout: Any, q: Any, k: Any, v: Any, of: str = "bias", dlse: Any = None, **options: Any
-) -> Real:
-    """The gradient and its slack, stacked."""
-    given = np.shape(options[of])
-    shape = (1, 1, 1, 1, *given, *((1, 1) if of != "bias" else ()))[-4:]
-    result = np.zeros((2, *shape))
-    for index, s in enumerate(_sequences(q, k, v, **options)):
-        gap, slack, of_row = _gaps(s, dout, dlse, q.dtype)
-        weights = s.weights
-        if of == "sinks":
-            weights = 1 - weights.sum(2, keepdims=True)
-            gap, slack = of_row, slack.max(2, keepdims=True, initial=0)
-        elif of == "alibi_slopes":
-            weights = -weights * abs(s.ahead)
-        terms = np.array([weights * gap, abs(weights) * (slack + 4 * s.drift * abs(gap))])
-        summed = tuple(axis for axis in (1, 2, 3) if shape[axis] == 1)
-        terms = terms.sum(summed, keepdims=True)
-        result[:, index % shape[0], :, : terms.shape[2], : terms.shape[3]] += terms
-    return result.reshape(2, *given)
-
-
-def attention_bias_backward(dout: Any, q: Any, k: Any, v: Any, **options: Any) -> Real:
-    """The gradient of the bias, or of the argument that `of` names."""
-    gradient: Real = _term_backward(dout, q, k, v, **options)[0]
-    return gradient
-
-
-def attention_bias_backward_error(
-    result: Any, dout: Any, q: Any, k: Any, v: Any, **options: Any
-) -> float:
-    """The worst error of that gradient, as a fraction of what rounding allows."""
-    return worst_error(result, *_term_backward(dout, q, k, v, **options))
-
-
 def _scale_of(scale: Any) -> Real:
     return real(1 if scale is None else scale).reshape(-1, 1)
 
@@ -538,17 +503,6 @@ class AttentionBackward(_Differentiated):
         return attention_backward_error(gradients, **given)
 
 
-class AttentionBiasBackward(_Differentiated):
-    """The gradient of attention's bias, slopes or sinks."""
-
-    op = "attention_bias_backward"
-    bias: bool = flag(True, "with a term for each query and key")
-
-    def error(self, arrays: Arrays) -> float:
-        given = self.arguments(arrays, "lse")
-        return attention_bias_backward_error(given.pop("gradient"), **given)
-
-
 class _Cached(_Heads):
     page_size: int = 16
     cache_dtype: str | None = flag(None, "by default --dtype", type=dtype_among(*FP8))
@@ -653,8 +607,7 @@ def selftest_problems(device: Device) -> Iterator[Problem]:
         yield small.replace(batch=3, seqlen=70, head_dim=64, ragged=True, alibi=True)
         yield small.replace(head_dim=64, causal=False, sparsity=0.5, bias=True)
     dropping = {"batch": 2, "heads": 2, "seqlen": 70, "head_dim": 64, "dropout": 0.2}
-    yield from (kind(**dropping) for kind in (Attention, AttentionBackward, AttentionBiasBackward))
-    yield AttentionBiasBackward(heads=2, seqlen=40, head_dim=32, sinks=True, of="sinks")
+    yield from (kind(**dropping) for kind in (Attention, AttentionBackward))
     decode = PagedAttention(batch=3, heads=8, kv_heads=2, seqlen=700, dtype="bf16", causal=True)
     yield from (decode, decode.replace(cache_dtype="fp8e4m3", page_size=5, seqlen_q=3))
     yield decode.replace(seqlen=100, seqlen_q=70, head_dim=64, bias=True, sinks=True)

@@ -206,6 +206,10 @@ std::vector<Candidate> prefill_candidates(const Problem& problem, const Machine&
           .min_waves = tiling.resident > 1 ? 4 : 0,
           .pack = pack};
       spec.config.bias_ring = ring;
+      // Beside a bias, larger tiles were measured to gain only with wide heads and no ranges.
+      if (ring && tiling.height * tiling.width > 128 * 64 &&
+          (problem.dims[0] <= 64 || problem.has(KeyRanges)))
+        continue;
       if ((ring && tiling.width % 64 != 0) || !furnish(spec, tiling, machine.target)) continue;
       const double jobs = heads * std::ceil(queries * packed / tiling.height);
       const double filling = std::min(machine.compute_units * tiling.resident / jobs,
