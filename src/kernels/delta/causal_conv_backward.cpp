@@ -101,7 +101,8 @@ class ConvGradientKernel : PatchKernel {
     const Value last = min(first + p_["strip"], tokens_);
     if (!spec_.cu_seqlens.present) return walk({first, last}, {zero_, tokens_});
     // The tokens before the first sequence and after the last count as two that read nothing.
-    Value sequence = select(start_of(zero_) <= first, sequence_at(first, sequences_ + 1), -1);
+    Value sequence = sequence_at(first, sequences_ + 1);
+    sequence = select(start_of(zero_) <= first, sequence, -1);
     b_.loop_while(
         {&sequence, &first, &sums_}, [&] { return first < last; },
         [&] {
