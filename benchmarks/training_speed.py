@@ -12,9 +12,10 @@ import argparse
 import multiprocessing
 import statistics
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
@@ -60,7 +61,7 @@ class Case:
     layers: int | None = None  # if not all
 
     def build(self, way: Way) -> torch.nn.Module:
-        import transformers
+        transformers: Any = import_module("transformers")
 
         name, sizes, _, _ = MODELS[self.model]
         sizes = sizes | {"tie_word_embeddings": True, "use_cache": False}
@@ -72,9 +73,8 @@ class Case:
             sizes["attn_implementation"] = "unmasked"
         config = getattr(transformers, name).config_class(**sizes)
         if way.library == "liger":
-            import liger_kernel.transformers
-
-            getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{config.model_type}")()
+            liger = import_module("liger_kernel.transformers")
+            getattr(liger, f"apply_liger_kernel_to_{config.model_type}")()
         with torch.device("cuda"):
             return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -95,6 +95,7 @@ class Rival:
         if way.backend and way.compiled != "loss":
             part = model if way.compiled == "model" else model.base_model
             part.compile(backend=way.backend, options=options)
+        self.loss: Callable[[torch.Tensor], Any]
         self.loss = lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss
         if way.backend and way.compiled == "loss":
             self.loss = torch.compile(self.loss, backend=way.backend, options=options)
@@ -170,7 +171,7 @@ class Rival:
 def _held_after_compiling(lock: Any, compiles: bool) -> Iterator[None]:
     """The rivals compile side by side, but their activations would not fit together."""
     with ExitStack() as stack:
-        held = []
+        held: list[object] = []
 
         def hold(*_: object) -> None:
             if not held:

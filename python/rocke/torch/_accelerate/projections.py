@@ -46,7 +46,7 @@ class _Projections(torch.autograd.Function):  # type: ignore[misc]
 
 def _is_free(layer: Any, x: Tensor) -> bool:
     """Whether its result is the same if it is computed early."""
-    if not isinstance(layer, _layers.Swapped) or type(layer)._rocke_forward is not _layers._linear:
+    if getattr(type(layer), "_rocke_forward", None) is not _layers._linear:
         return False
     if _layers.is_hooked(layer) or layer._rocke_slower or "weight" not in layer._parameters:
         return False

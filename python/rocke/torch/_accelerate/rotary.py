@@ -185,7 +185,7 @@ def _probe_function(function: Any, repeat: str, whole: bool) -> str | None:
 
     halves = slice(pairs), slice(pairs, 2 * pairs)
     neighbours = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-    forms = {
+    forms: dict[str, Callable[[Tensor], Tensor]] = {
         "halves": lambda x: rotated(x, *halves),
         "neighbours": lambda x: rotated(x, *neighbours),
         "parted": lambda x: rotated(_parted(x), *halves),
