@@ -12,6 +12,7 @@ transformers = pytest.importorskip("transformers", exc_type=ImportError)
 from helpers.tiny_models import NAMES, build, tiny_model
 from helpers.training import assert_gradients_match, exact_copy, labelled, step, trainee
 from rocke.torch import accelerate, restore_layers
+from rocke.torch._accelerate.probes import undecorated
 
 DECODER = {"attention_backward", "rms_norm_backward", "embedding_backward"}
 DENSE = DECODER | {"rotary_backward", "gemm_activation_backward"}
@@ -43,12 +44,17 @@ def without_tf32(monkeypatch):
 
 @pytest.mark.parametrize("types", [FLOAT32, FLOAT16, MIXED], ids=["float32", "float16", "mixed"])
 @pytest.mark.parametrize("name", NAMES)
-def test_every_gradient_matches_float64(place, ran, name, types):
+def test_every_gradient_matches_float64(place, ran, monkeypatch, name, types):
     if place.type == "cpu" and (name, types) not in EMULATED:
         pytest.skip("the emulator takes only a few")
     dtype, cast = types
     if name == "resnet" and types != FLOAT32:
         pytest.skip("a rounding changes which side of a ReLU a number is on")
+    if name == "qwen3_next":  # Transformers would call FLA if it is there, which has no float64
+        from transformers.models.qwen3_next import modeling_qwen3_next as modeling
+
+        key = "torch_chunk_gated_delta_rule"
+        monkeypatch.setattr(modeling, key, undecorated(getattr(modeling, key)))
     model, inputs = trainee(name, place, dtype), labelled(name, place, dtype)
     exact = exact_copy(model)
     accelerate(model)
