@@ -17,8 +17,8 @@
 // For each tile a workgroup runs the main loop, and then the epilogue: scales, bias and activation,
 // residual, conversion. A run leaves its sums in a slot of the workspace instead. Either the last
 // run to do so adds them up and goes on to the epilogue, or finish.cpp does in a second launch.
-// early_inputs.h says how the epilogue's inputs arrive in time, and sections.h how one launch takes
-// several b.
+// early_inputs.h says how the epilogue's inputs arrive in time, sections.h and stacked.h how one
+// launch takes several b, and activated.cpp what the epilogues of training compute.
 #include <utility>
 
 #include "kernels/gemm/early_inputs.h"
