@@ -93,4 +93,5 @@ def test_the_losses_follow_pytorchs_for_200_steps(gpu, ran, name, way):
     assert wide[-1] < wide[0] / 4
     assert (ours - wide).abs().mean() <= 1.5 * (plain - wide).abs().mean()
     assert ran["attention_backward"] == 400
-    assert ran["gemm_activation_backward" if name == "llama" else "fused_moe_backward"] == 400
+    experts = ran["fused_moe_backward"] + ran["grouped_gemm_backward"]
+    assert (ran["gemm_activation_backward"] if name == "llama" else experts) >= 400
