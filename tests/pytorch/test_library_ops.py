@@ -221,7 +221,7 @@ def test_each_shape_function_describes_its_ops_results(place):
 
     with Recorder() as recorder:
         block(*block_inputs(place)).sum().backward()
-    assert len({op for op, _, _ in recorder.calls}) == 8
+    assert len({op for op, _, _ in recorder.calls}) == 11
     for op, args, result in recorder.calls:
         args, keywords = tree_map_only(torch.Tensor, lambda each: each.detach().to("meta"), args)
         forms = [

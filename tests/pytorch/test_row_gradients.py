@@ -217,7 +217,8 @@ def test_a_gradient_with_strides_of_zero_and_an_empty_batch(place):
 
 
 def test_what_has_no_gradient_is_refused(place):
-    for call in calls(place)[:5]:
+    with_residual, _, *others = calls(place)[:5]  # a plain norm has second derivatives
+    for call in (with_residual, *others):
         out, leaves = first_result(*call)
         first = torch.autograd.grad(out.sum(), leaves[0], create_graph=True)[0]
         with pytest.raises(NotImplementedError, match="_backward has no gradient"):

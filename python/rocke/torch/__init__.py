@@ -12,6 +12,7 @@ if find_spec("torch") is None:
         name="torch",
     )
 
+from rocke.torch import _second_derivatives  # noqa: F401
 from rocke.torch._accelerate.model import accelerate
 from rocke.torch._accelerate.result import Acceleration
 from rocke.torch._activations import activation
