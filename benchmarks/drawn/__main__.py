@@ -16,7 +16,7 @@ from drawn.report import report
 from drawn.sizes import is_tuned
 from rocke import tuning
 
-FAMILIES = ("gemm", "attention", "convolution", "rows")
+FAMILIES = ("gemm", "attention", "backward", "convolution", "rows")
 
 
 def arguments() -> argparse.Namespace:

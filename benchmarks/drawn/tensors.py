@@ -41,6 +41,10 @@ def _values(problem: Any, name: str, dtype: torch.dtype, shape: list[int]) -> to
     count = math.prod(shape)
     if name == "block_table":
         return torch.randperm(count)
+    if name.startswith("cu_seqlens") and getattr(problem, "ragged", False):
+        tokens = problem.batch * problem.seqlen
+        order = torch.randperm(tokens - 1, generator=torch.Generator().manual_seed(tokens))
+        return torch.tensor([0, *sorted((order[: count - 2] + 1).tolist()), tokens])
     if name == "cu_seqlens_q":
         return torch.arange(count) * problem.queries
     if name == "seqlens_k":
@@ -63,7 +67,8 @@ def tensors_for(problem: Any, arch: str) -> dict[str, torch.Tensor]:
         flat = _values(problem, name, dtype, shape).to("cuda", dtype)
         made[name] = flat.as_strided(shape, strides) if strides else flat.view(shape)
     if problem.op == "attention_backward":
+        starts = {name: each for name, each in made.items() if name.startswith("cu_seqlens")}
         made["out"], made["lse"] = rocke.ops.attention(
-            *(made[name] for name in "qkv"), causal=problem.causal, return_lse=True
+            *(made[name] for name in "qkv"), causal=problem.causal, return_lse=True, **starts
         )
     return made

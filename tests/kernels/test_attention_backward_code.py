@@ -41,6 +41,15 @@ def test_the_keys_of_one_kv_head_are_split_to_fill_the_gpu(arch):
     assert "splits=" in problem.plan(arch).candidates[0].config
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_deterministic_passes_on_hopper_sum_integers(dim):
+    plan = AttentionBackward(heads=16, seqlen=8192, head_dim=dim, deterministic=True).plan("sm_90a")
+    assert all(("fused" in each.config) == ("ordered" in each.config) for each in plan.candidates)
+    texts = [rocke.compile_kernel(each, arch="sm_90a").hsaco.decode() for each in plan.kernels[:3]]
+    assert ".add.u64" in texts[2]
+    assert not any("red.global.add.v4.f32" in text for text in texts)
+
+
 @pytest.mark.parametrize(("length", "launches"), [(300, 2), (8192, 3)])
 def test_hopper_takes_few_launches(length, launches):
     problem = AttentionBackward(heads=16, kv_heads=16, seqlen=length, dtype="bf16")

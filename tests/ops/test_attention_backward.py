@@ -56,10 +56,8 @@ def test_deterministic_runs_give_the_same_bits(device):
         ops.attention_backward(*args, deterministic=True, device=device) for _ in range(2)
     )
     assert all(x.tobytes() == y.tobytes() for x, y in zip(one, other))
-    assert (
-        "fused"
-        not in ops.explain(ops.attention_backward, *args, deterministic=True, arch="sm_90a").config
-    )
+    config = ops.explain(ops.attention_backward, *args, deterministic=True, arch="sm_90a").config
+    assert ("fused" in config) == ("ordered" in config)
 
 
 def test_an_empty_side_gives_zeros(device):

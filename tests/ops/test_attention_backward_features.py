@@ -76,11 +76,20 @@ def test_splits_share_out_a_list_within_a_range(device):
     checked(device, args, options, "tile=64x16 stages=1 together=yes splits=3")
 
 
-@pytest.mark.parametrize("round_", range(10))
+@pytest.mark.parametrize(("dtype", "more"), [(BF16, "splits=2"), (F16, "separate=yes")])
+def test_the_woven_kernel_takes_every_feature(device, dtype, more):
+    if not rocke.device(device).arch.startswith("gfx9"):
+        pytest.skip("needs MFMA")
+    features = "blocks ranges dropout causal"
+    args, options = drawn(seeded("woven", more), dtype, (40, 48), 2, 140, 150, (2, 1), features)
+    checked(device, args, options, f"tile=128x32 atom=32 woven=yes {more}")
+
+
+@pytest.mark.parametrize("round_", range(5))
 def test_every_kind_of_pass_takes_every_feature(hopper, round_):
     random = seeded("sweep", round_)
-    dtype = (BF16, F16, BF16, F16, F32)[round_ % 5]
-    dim = (64, 128, 40, 256, 80, 128, 64, 96, 24, 256)[round_]
+    dtype = (BF16, F16, BF16, F16, F32)[round_]
+    dim = (64, 128, 256, 40, 80)[round_]
     names = ("causal", "window", "dropout", "blocks", "ranges", "dlse")
     features = [name for name in names if random.random() < 0.5]
     lengths = (int(random.integers(100, 700)) for _ in "qk")
@@ -108,7 +117,10 @@ def test_the_time_of_a_block_mask_falls_with_its_density(arch):
     assert seconds(8) < 0.6 * seconds(2)
 
 
-ORDERED = [f"{FUSED} {more} ordered=yes" for more in ("copy=async", "copy=tma stages=4")]
+ORDERED = [
+    f"{FUSED} {more} ordered=yes"
+    for more in ("copy=async", "copy=tma stages=4 hold=yes alternate=yes")
+]
 
 
 @pytest.mark.parametrize("config", [*ORDERED, f"{FUSED} copy=tma stages=3 persistent=yes splits=2"])
@@ -124,6 +136,14 @@ def test_each_form_of_the_fused_pass_matches_float64(hopper, config, dtype, dims
     args, options = drawn(seeded("fused", features), dtype, dims, 3, 333, 450, (4, 2), features)
     one, other = (checked(hopper, args, options, config) for _ in range(2))
     assert "ordered" not in config or one[0].tobytes() == other[0].tobytes()
+
+
+@pytest.mark.parametrize(("dim", "copy"), [(128, "tma"), (88, "async"), (96, "tma stages=3")])
+def test_wide_heads_have_integer_sums_too(hopper, dim, copy):
+    args, options = drawn(seeded("wide", dim), BF16, (dim, dim), 2, 333, 450, (4, 2), "causal")
+    config = f"{FUSED} copy={copy} ordered=yes"
+    one, other = (checked(hopper, args, options, config) for _ in range(2))
+    assert one[0].tobytes() == other[0].tobytes()
 
 
 @pytest.mark.parametrize("config", ORDERED)

@@ -15,6 +15,7 @@
 // A launch may hold several sweeps. Each then has a pipeline of its own, in the same LDS.
 #include "kernels/attention/backward_fused.h"
 #include "kernels/attention/backward_weights.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/softmax.h"
 #include "support/error.h"
 #include "support/numbers.h"
@@ -35,6 +36,8 @@ struct SweepPlan {
   Rings passing, kept, stats;
   // The passing tiles as the `b` of the gradients' products. wgmma reads the same buffers.
   Rings weighted;
+  std::optional<size_t> factors;  // of integer sums, a step late as dq is
+  std::optional<size_t> bias;
   std::vector<Role> roles;  // by ring
   std::optional<PipelinePlan> pipeline;
 };
@@ -64,14 +67,10 @@ class SweepKernel {
   }
 
   void take_own_jobs() {
-    pipe_->run(
-        [&] {
-          if (dq_) dq_->reset();
-          for_each_own_job(a_, spec_, plan_.sweep, carried(), [&](const Job& job) { run(job); });
-        },
-        [&] {
-          if (dq_) dq_->drain();
-        });
+    pipe_->run([&] {
+      if (dq_) dq_->reset();
+      for_each_own_job(a_, spec_, plan_.sweep, carried(), [&](const Job& job) { run(job); });
+    });
   }
 
  private:
@@ -94,12 +93,22 @@ class SweepKernel {
     const Sequence& sequence = work.job.sequence;
     const Role role = plan_.roles[ring];
     const Value map = a_.map(first_map_ + ring);
-    if (role == Role::Stats) return work.statistics(ring == plan_.stats[0] ? 0 : 1, at, map);
+    if (role == Role::Stats)
+      return work.statistics(ring == plan_.stats[0]   ? Statistic::Offset
+                             : ring == plan_.stats[1] ? Statistic::Delta
+                                                      : Statistic::Factor,
+                             at, map);
+    if (role == Role::Bias) return bias_tile(work, at).window(map, layout.shape());
     const int i = role == Role::Q || role == Role::K ? 0 : 1;
     RowRange rows = ring == plan_.kept[i] ? work.kept_rows(i) : work.passing_rows(i, at);
     rows.map = map;
     if (ring != plan_.kept[i] && ring != plan_.passing[i]) rows.column = work.first_column(i);
     return window_of(a_, sequence, rows, team, layout);
+  }
+
+  BiasTile bias_tile(const BackwardJob& work, const Passing& at) const {
+    const Value own = work.job.first_row;
+    return {a_, work.job.sequence, at.head, keys_ ? at.position : own, keys_ ? own : at.position};
   }
 
   SharedTile acquire(std::optional<size_t> ring) {
@@ -148,7 +157,9 @@ class SweepKernel {
     if (dq_) {
       const Passing last = work.at(work.steps - 1);
       dq_->meet();
-      b_.when(dq_->is_due(work, last), [&] { dq_->add(work, last, start_dq(s, work.steps), 0); });
+      b_.when(dq_->is_due(work, last),
+              [&] { dq_->add(work, last, start_dq(s, work.steps), 0, factors()); });
+      release_factors();
     }
     release(plan_.kept[0]);
     if (s.scales) s.sums[0] = s.scales->undo(s.sums[0]);
@@ -158,6 +169,15 @@ class SweepKernel {
       writer_.emplace(team_, std::get<SharedTile>(s.kept[plan_.kept[1] ? 1 : 0]).start());
     for (const int i : {0, 1})
       if (gradients_[i]) work.write(*writer_, i, s.sums[i]);
+  }
+
+  std::optional<SharedTile> factors() {
+    return plan_.factors ? std::optional(acquire(plan_.factors)) : std::nullopt;
+  }
+  // A group that had no use for them waits for them too.
+  void release_factors() {
+    factors();
+    release(plan_.factors);
   }
 
   Tile start_dq(const State& s, Value step) const {
@@ -194,7 +214,11 @@ class SweepKernel {
       return product;
     };
     s.vector.start(at);
-    s.vector.weigh(result(0), [&] { return statistic(0); });
+    const Tile bias =
+        plan_.bias ? bias_tile(work, at).read(team_, acquire(plan_.bias), layout, plan_.sweep.side)
+                   : Tile();
+    s.vector.weigh(result(0), [&] { return statistic(0); }, bias);
+    release(plan_.bias);
     std::array<Tile, 2> weights;
     if (gradients_[1]) weights[1] = s.vector.kept();
     if (gradients_[0]) {
@@ -227,9 +251,10 @@ class SweepKernel {
       b_.branch((step > 0) & dq_->is_due(work, last), s.sums[0].carried() + s.sums[1].carried(),
                 [&] {
                   const Tile dq = start_dq(s, step);
-                  accumulate([&] { dq_->add(work, last, dq, 2); });
+                  accumulate([&] { dq_->add(work, last, dq, 2, factors()); });
                 },
                 [&] { accumulate({}); });
+      if (plan_.factors) b_.branch(step > 0, pipe_->carried(), [&] { release_factors(); });
       dq_->end_step();
     } else {
       accumulate({});
@@ -282,6 +307,10 @@ SweepPlan::SweepPlan(const Spec& spec, const Target& target, const Sweep& sweep)
                       ? passing[i]
                       : add(role, weighted_stream(spec, role, product, Supply::EachStep));
   }
+  if (config.bias_ring) bias = add(Role::Bias, bias_stream(spec, scores[0]->c(), sweep.side));
+
+  if (config.ordered)
+    factors = add(Role::Stats, stream_of(spec, Role::Stats, {1, config.tile[1]}, {}, Supply::Late));
 
   const int exchange = config.fused ? DqAdder::lds_bytes(spec) : 0;
   const auto lds = [&] {
@@ -291,6 +320,7 @@ SweepPlan::SweepPlan(const Spec& spec, const Target& target, const Sweep& sweep)
   // A tile that only dout v' reads is released early, so one buffer nearly does for it.
   if (lds() > target.lds_bytes && spec.specialized() && passing[1] && passing[1] != weighted[1])
     streams[*passing[1]].buffers = 1;
+  if (bias && lds() > target.lds_bytes) streams[*bias].buffers = 1;
   // With a second buffer, the next job's kept tiles arrive during this one's last steps.
   const int staging = config.tile[0] * kStagedColumns * bytes(spec.dtype());
   for (const std::optional<size_t> ring : kept) {
@@ -307,11 +337,13 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
   const Config& config = spec.config;
   check_spec(spec, target, {Q, K, V, Dout, Stats});
   for (const int dim : spec.dims) check_range("a head size", dim, 1, kMaxBackwardDim);
-  if (config.pack || (config.pipeline.alternate && !relays(config)) ||
+  if (config.pack || (config.pipeline.alternate && !relays(spec)) ||
       config.pipeline.schedule == Schedule::PingPong)
     fail("the backward pass takes none of pack, alternate and the ping-pong schedule.");
   if (spec.has(Table) || is_fp8(spec.tensors[K].dtype) || is_fp8(spec.tensors[V].dtype))
     fail("the backward pass takes no cache.");
+  if (config.bias_ring && (config.woven || relays(spec)))
+    fail("bias_ring goes with neither woven nor a fused pass of over 2 stages.");
   const std::vector<Sweep> sweeps = sweeps_of(spec);
   if (sweeps.empty()) fail("this kernel needs one of the tensors dq, dk and dv.");
   if (config.together != (sweeps.size() > 1))
@@ -321,15 +353,18 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
   if (config.fused && (config.together || config.woven || !sweeps[0].sums[0] ||
                        !sweeps[0].sums[1] || !spec.has(DqSums) || sweeps[0].parts(spec) != 1))
     fail("the fused pass needs dk, dv, dq_sums and part=0, and is neither separate nor woven.");
-  if (!config.fused && (config.ordered || config.tma_store))
-    fail("ordered and tma_store go with fused=yes.");
+  if (config.ordered && !config.fused) fail("ordered goes with fused=yes.");
+  if (config.tma_store || (config.hold && !relays(spec)))
+    fail(
+        "the backward pass takes no tma_store, and hold only if fused, with copy=tma and over 2 "
+        "stages.");
   if (spec.has(KeyRanges) &&
       (spec.has(StartsQ) || (config.pipeline.engine == CopyEngine::Tma && !spec.specialized())))
     fail("key_ranges needs a dense batch, and with copy=tma the specialized schedule.");
   for (const Sweep& sweep : sweeps)
     if (spec.has(Blocks)) check_spec(spec, target, {sweep.list()});
   std::vector<SweepPlan> plans;
-  if (relays(config)) return plans;
+  if (relays(spec)) return plans;
   if (config.woven) {
     check_woven(spec, target);
     return plans;
@@ -339,7 +374,7 @@ std::vector<SweepPlan> plan_sweeps(const Spec& spec, const Target& target) {
 }
 
 Pass pass_of(const Spec& spec, const Target& target, const std::vector<SweepPlan>& plans) {
-  if (relays(spec.config)) return relay_pass(spec, target);
+  if (relays(spec)) return relay_pass(spec, target);
   const Sweep first = sweeps_of(spec)[0];
   Pass pass{first.side, first.parts(spec), spec.threads(target), {}};
   for (const SweepPlan& plan : plans) {
@@ -366,7 +401,7 @@ ir::KernelDef build_backward(const Spec& spec, const Target& target) {
   Builder b(kernel_name(stem, spec), &target);
   b.definition().block_size = pass.block_size;
   b.definition().min_waves = spec.config.min_waves;
-  if (relays(spec.config)) {
+  if (relays(spec)) {
     build_relay(b, spec);
     return std::move(b).finish();
   }

@@ -6,10 +6,14 @@
 //
 // A workgroup keeps a tile of one side, and the other side passes by. Each side's pass recomputes
 // the scores, and sums in a fixed order. The fused pass over keys also adds its share of dq to sums
-// in memory, which saves the other pass but makes the order of those additions vary.
+// in memory, which saves the other pass. The order of those additions varies, so only integer sums
+// give the same bits each time; see backward_sums.h.
 //
-//   stats  ->  keys, queries  ->  sums, if the pass over keys was split
-//   stats  ->  fused          ->  sums
+//              stats  ->  keys, queries  ->  sums, if the pass over keys was split
+//              stats  ->  fused          ->  sums
+//   bounds ->  stats  ->  fused          ->  sums  ->  queries, if integers would not do
+//
+// Under a block mask, a kernel before each pass lists its steps.
 #pragma once
 
 #include "kernels/attention/families.h"
@@ -43,10 +47,14 @@ struct Sweep {
 // Those that give the gradients which the spec has tensors for, the keys' first.
 std::vector<Sweep> sweeps_of(const Spec& spec);
 
+// Wider heads would leave the relay kernel's third group of waves too few registers.
+inline constexpr int kMostRelayDim = 96;
 // Whether the fused pass is the kernel of backward_relay.cpp, which needs a third stage.
-inline bool relays(const Config& config) {
+inline bool relays(const Spec& spec) {
+  const Config& config = spec.config;
   return config.fused && config.pipeline.engine == tile::CopyEngine::Tma &&
-         config.pipeline.stages > 2 && config.tile[1] == 64;
+         config.pipeline.stages > 2 && config.tile[1] == 64 &&
+         std::max(spec.dims[0], spec.dims[1]) <= kMostRelayDim;
 }
 
 // A spec that cannot work is a ValueError. Of several sweeps, this has the first one's side and

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/attention/backward.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/op.h"
 #include "kernels/common/alignment.h"
 #include "support/format.h"
@@ -43,7 +44,18 @@ std::vector<BackwardRow> backward_rows(const Target& target, const Spec& spec) {
             {0.88, {{128, 64}, 64, kRoles}},
             {0.63, {{128, 32}, 64, kRoles}},
             {0.88, {{64, 64}, 64, kRoles}}};
-    if (widest <= 64)
+    const bool narrow = widest <= 64;
+    const bool plain = !spec.softcap && !spec.has(Role::Bias) && !spec.has(Role::Slopes);
+    const tile::PipelineOptions relay{
+        .schedule = Schedule::Specialized, .stages = narrow ? 4 : 3, .alternate = narrow};
+    if (widest <= kMostRelayDim)
+      rows.push_back({0.88,
+                      {.tile = {128, 64},
+                       .atom = 64,
+                       .pipeline = relay,
+                       .hold = narrow && plain,
+                       .fused = true}});
+    if (narrow)
       rows.insert(rows.end(),
                   {{0.88, {{128, 128}, 64, kRoles}},
                    {0.88, {.tile = {64, 64}, .atom = 64, .pipeline = kRoles, .min_waves = 4}}});
@@ -102,12 +114,13 @@ struct SweepDemand {
     const bool in_lds = config.in_lds || spec.specialized();
     const int buffers = config.woven ? 1 : config.pipeline.stages;
     lds = size * (passing * buffers + (in_lds ? height * depth : 0) +
-                  (config.fused ? 3 * height * width : 0)) +
-          (spec.specialized() ? 2560 : 8 * width * buffers);
+                  (config.fused ? std::max(buffers, 3) * height * width : 0)) +
+          (spec.specialized() ? 2560 : 8 * width * buffers) + bias_ring_bytes(spec);
     if (lds > target.lds_bytes) lds -= 2 * early * (buffers - 1);
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
-    const bool elaborate = spec.has(Role::Bias) || spec.has(Role::Blocks) || spec.softcap;
+    const bool elaborate = (spec.has(Role::Bias) && !spec.bias_by_key && !config.bias_ring) ||
+                           spec.has(Role::Blocks) || spec.softcap;
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width) * size / 2;
     const bool through_team =
@@ -122,7 +135,9 @@ struct SweepDemand {
         (few_reads ? 16 : 32) +
         (in_lds && target.has(Feature::Wmma) ? std::max(depth - 320, 0) / 4 : 0) +
         (spec.specialized() ? 0 : 16 * repeats) + (config.woven ? 104 : 0);
-    if (size == 4) registers += 40;  // for the terms of its products
+    // The terms of f32 products, which LLVM also keeps for the rows that are in registers.
+    if (size == 4)
+      registers += 40 + (in_lds || !target.has(Feature::Wmma) ? 0 : depth * repeats / 2);
     // Each piece of a row that is not aligned has an address of its own.
     if (narrowest < 8)
       registers += narrowest == 1 && target.has(Feature::Mfma) ? columns * 5 / 8 : 8;
@@ -170,15 +185,15 @@ class BackwardChoice {
   }
 
   // Unsplit, and with the two best numbers of splits if the keys alone leave the GPU short of work.
-  void add_to(std::vector<Candidate>& all, bool deterministic) const {
-    const std::string why = obstacle(deterministic);
+  void add_to(std::vector<Candidate>& all) const {
+    const std::string why = obstacle();
     std::vector<std::pair<double, int>> splits;
     const Jobs keys = jobs_of(0, 1);
     // A workgroup that has its unit alone also gains from splits that even out the last round.
     const double rounds = spec_.config.woven || spec_.specialized() ? 16 : 2;
     for (const int count : {2, 3, 4, 5, 6, 7, 8, 9, 12, 16})
-      if (why.empty() && keys.count * count <= rounds * machine_.compute_units &&
-          2 * count <= keys.longest)
+      if (why.empty() && suits_heads(count) &&
+          keys.count * count <= rounds * machine_.compute_units && 2 * count <= keys.longest)
         splits.emplace_back(estimate(work(count), machine_).seconds, count);
     std::ranges::sort(splits);
     splits.resize(std::min<size_t>(splits.size(), spec_.config.atom > 16 ? 2 : 1));
@@ -191,10 +206,15 @@ class BackwardChoice {
   }
 
  private:
-  std::string obstacle(bool deterministic) const {
+  // The fused pass's splits take steps in turn, and so whole heads if the numbers allow it.
+  bool suits_heads(int splits) const {
+    return !spec_.config.fused || p_.group % splits == 0 ||
+           splits % std::max<int64_t>(p_.group, 1) == 0;
+  }
+
+  std::string obstacle() const {
     using enum Role;
     const Config& config = spec_.config;
-    if (config.fused && !config.ordered && deterministic) return "it sums dq in no fixed order";
     if (config.fused && (spec_.padded(std::ranges::max(spec_.dims)) > 128 ||
                          spec_.padded(spec_.dims[0]) * config.tile[1] > 64 * 128))
       return "its tile does not suit the head size";
@@ -209,8 +229,7 @@ class BackwardChoice {
       if (form.width < piece || (form.far && config.woven))
         return format("it needs rows in aligned pieces of {} elements", piece);
     }
-    if (config.woven && (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes) ||
-                         p_.has(Blocks) || spec_.dropout))
+    if (config.woven && (spec_.softcap || spec_.any_scale || p_.has(Bias) || p_.has(Slopes)))
       return "its logits are plain scores";
     if (config.woven && spec_.dims[0] <= 32) return "its heads are wider than 32";
     return "";
@@ -262,7 +281,10 @@ class BackwardChoice {
     const double groups = height / 64 * sharers;
     const double chain = groups > 1 ? 0.7e6 + 13e3 * width + 0.77 * sharers * demand.products
                                     : 0.5e6 + 12e3 * width + demand.products;
-    const double atomics = config.fused ? 12e3 * width : 0;
+    const double atomics = !config.fused
+                               ? 0
+                               : (relays(spec_) ? 1e3 : 12e3) * width +
+                                     (config.ordered ? (relays(spec_) ? 0.25e6 : 0.75e6) : 0);
     const double start = config.persistent ? 3.0e6 : config.fused ? 7e6 : 5.4e6;
     return {
         std::max(chain / sharers, demand.products / efficiency_) * (config.persistent ? 1.04 : 1) +
@@ -290,6 +312,7 @@ class BackwardChoice {
         bytes += (sweep.sums[0] * bytes_of(p_, {Dk}) + sweep.sums[1] * bytes_of(p_, {Dv})) *
                  (splits > 1 ? 2 * splits : 1);
     }
+    if (relays(spec_)) spills = 0;
     const double sharers = std::min<double>(std::ceil(count / machine_.compute_units), resident);
     const double places = std::min(count, sharers * machine_.compute_units);
     double total = 0, longest = 0, last = 0;
@@ -308,12 +331,15 @@ class BackwardChoice {
     // At its power limit a GPU with idle units runs the others faster.
     const double idle = 1 - total / (busiest * sharers * machine_.compute_units);
     const double clock = config.woven ? 1 + 0.4 * std::min(idle, 0.5) : 1;
+    // Under a sloped mask, the jobs of many KV heads are far apart, and their sums of dq miss L2.
+    const bool misses = config.fused && std::min(p_.left, p_.right) < kUnlimited &&
+                        p_.dims[0] > 64 && p_.group >= 4 * splits && p_.batch * p_.kv_heads >= 8;
     const double step = costs(lead, sharers)[0];
     const bool staged = config.pipeline.engine == CopyEngine::Registers && !config.woven;
     return {.bytes = bytes,
             .workgroups = places,
             .occupancy = sharers,
-            .steps = busiest / step * (1 + spills / 16.0),
+            .steps = busiest / step * (1 + spills / 16.0) * (misses ? 1.13 : 1),
             .step = {.products = lead.products, .bytes = 1.0 * lead.step_bytes},
             .efficiency = lead.products / step * clock,
             .stages = staged ? 1.0 : 2.0};
@@ -324,13 +350,15 @@ class BackwardChoice {
     const Config& config = spec_.config;
     const double sums = config.fused ? 2 * bytes_of(p_, {Dq}) : 0;
     std::vector<Work> all = {streaming(bytes_of(p_, {Out, Dout}) + sums)};
+    if (config.ordered) all.push_back(streaming(bytes_of(p_, {K, V})));
     if (config.together) all.push_back(launch(0, sweeps_.size(), splits));
     for (size_t i = 0; !config.together && i < sweeps_.size(); ++i)
       all.push_back(launch(i, i + 1, splits));
     const double parts = splits > 1 ? (2 * splits + 1) * bytes_of(p_, {Dk, Dv}) : 0;
     if (config.fused || splits > 1) all.push_back(streaming(1.5 * sums + parts));
-    // Two more launches find nothing to redo.
-    if (config.fused && spec_.dtype() == DType::F16) all.push_back(streaming(0, 2));
+    // More launches find nothing to redo.
+    const bool half = spec_.dtype() == DType::F16;
+    if (config.fused && (half || config.ordered)) all.push_back(streaming(0, half ? 2 : 1));
     return all;
   }
 
@@ -359,13 +387,21 @@ std::vector<Candidate> backward_candidates(const Problem& problem, const Machine
     const auto add = [&, own = efficiency](bool persistent, bool together) {
       spec.config.persistent = persistent;
       spec.config.together = together;
-      BackwardChoice(problem, machine, spec, own).add_to(all, deterministic);
+      BackwardChoice(problem, machine, spec, own).add_to(all);
     };
     if (!spec.specialized()) {
       add(false, false);
       continue;
     }
     spec.config.pipeline.engine = mapped ? CopyEngine::Tma : CopyEngine::Async;
+    spec.config.bias_ring = mapped && suits_bias_ring(problem);
+    if (spec.config.bias_ring && relays(spec)) continue;
+    spec.config.ordered = config.fused && deterministic;
+    if (config.fused && config.pipeline.stages > 2) {
+      if (mapped && !problem.has(Blocks)) add(true, false);
+      if (mapped) add(false, false);
+      continue;
+    }
     // Jobs whose lengths only the device knows are left to the hardware to deal out.
     // The fused pass is faster so too, by up to a third.
     add(mapped && !problem.has(Blocks) && !config.fused, false);

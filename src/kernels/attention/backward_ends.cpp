@@ -196,17 +196,13 @@ void finish_dq(const Team& team, const Spec& spec, const Arguments& a) {
   for_each_job(a, spec.config, Side::Queries, 1, {}, [&](const Job& job) {
     const Value sums =
         dq_sums(a, spec, team.thread(), job.sequence.batch, job.first_tile + job.tile, job.head);
-    const bool ordered = spec.config.ordered;
-    const ir::Type four = ir::Type::vector(ordered ? DType::I32 : DType::F32, 4);
     std::vector<Value> chunks;
     for (int chunk = 0; 4 * chunk < layout.slot_count(); ++chunk)
-      chunks.push_back(
-          8 * chunk < spec.dims[0]
-              ? b.op(Opcode::Load, {sums}, {int64_t{chunk} * kSumsPitch, kChunkBytes}, four)
-              : b.zero(four));
-    Tile dq = convert(Tile(layout, std::move(chunks)), DType::F32).rearranged(layout, 1);
-    if (ordered)
-      dq = dq * map(row_factors(team, a, job.sequence, {job.first_row, job.head}, layout),
+      chunks.push_back(8 * chunk < spec.dims[0] ? load_sums(spec, sums, chunk)
+                                                : b.zero(ir::Type::vector(DType::F32, 4)));
+    Tile dq = Tile(layout, std::move(chunks)).rearranged(layout, 1);
+    if (spec.config.ordered)
+      dq = dq * map(statistic_of_rows(team, a, job, Statistic::Factor, layout),
                     [](Value x) { return select(x > 0.0, 1.0 / x, 0.0); });
     dq = map(dq, [&](Value x) { return x * scale; });
     writer.write(a, job.sequence, {Role::Dq, job.head, job.first_row, job.rows, spec.dims[0]},

@@ -17,7 +17,7 @@ SharedLayout exchange_layout(const Spec& spec) {
   return SharedLayout::for_tma(spec.config.tile, 1, spec.dtype());
 }
 
-bool halves_columns(const Spec& spec) { return spec.dims[0] > 96; }
+bool halves_columns(const Spec& spec) { return spec.dims[0] > (spec.config.ordered ? 64 : 96); }
 int own_columns(const Spec& spec) {
   return halves_columns(spec) ? 64 : spec.multiplied(spec.dims[0]);
 }
@@ -59,18 +59,18 @@ int DqAdder::lds_bytes(const Spec& spec) {
     fail(
         "the fused pass needs the specialized schedule, and tile=128x128 for heads up to 64 or "
         "tile=128x64 for heads up to 128.");
-  return kExchangeBuffers * exchange_layout(spec).size_bytes() +
-         2 * DqSums::lds_bytes(spec, own_columns(spec));
+  if (spec.config.ordered && has_two_blocks(spec)) fail("ordered needs tile=128x64.");
+  return kExchangeBuffers * exchange_layout(spec).size_bytes();
 }
 
 DqAdder::DqAdder(const Team& team, const Spec& spec, const Arguments& a)
     : team_(team),
       spec_(spec),
+      a_(a),
       group_(team.builder(), kSumsThreads),
       product_(group_, dq_product(spec, team.target(), own_columns(spec))),
       lds_(team.builder().allocate_lds(
           int64_t{kExchangeBuffers} * exchange_layout(spec).size_bytes(), 1024)),
-      sums_(group_, spec, a, own_columns(spec), 2),
       own_(team.group(kSumsThreads)) {}
 
 SharedTile DqAdder::buffer(Value count) const {
@@ -109,16 +109,21 @@ Tile DqAdder::start(const SharedTile& keys) const {
                   own_panel(keys, halves_columns(spec_)));
 }
 
-void DqAdder::add(const BackwardJob& work, const Passing& at, const Tile& dq, int running) {
+void DqAdder::add(const BackwardJob& work, const Passing& at, const Tile& dq, int running,
+                  const std::optional<SharedTile>& factors) const {
   Builder& b = team_.builder();
   const int dim = spec_.dims[0], own = own_columns(spec_);
-  sums_.aim(work.job.sequence, {position(at), at.head}, dq.layout());
+  Tile column;
+  if (factors) column = load(group_, *factors, dq.layout().collapsed(1).transposed()).transposed();
   const Tile result = product_.result(dq, running);
-  if (!halves_columns(spec_)) return sums_.add(result, b.integer(0), dim);
-  if (round_up(dim, 8) == 2 * own) return sums_.add(result, own_ * own, own);
+  const auto add = [&](Value first, int columns) {
+    add_to_sums(group_, spec_, a_, work.job.sequence, {position(at), at.head}, result, column,
+                first, columns);
+  };
+  if (!halves_columns(spec_)) return add(b.integer(0), dim);
+  if (round_up(dim, 8) == 2 * own) return add(own_ * own, own);
   b.branch(
-      equal(own_, 0), {}, [&] { sums_.add(result, b.integer(0), own); },
-      [&] { sums_.add(result, b.integer(own), dim - own); });
+      equal(own_, 0), {}, [&] { add(b.integer(0), own); }, [&] { add(b.integer(own), dim - own); });
 }
 
 }  // namespace rocke::attention

@@ -50,9 +50,10 @@ class DqAdder {
   // Whether this group has a share of the last step's dq. That step was at `at`.
   Value is_due(const BackwardJob& work, const Passing& at) const;
   tile::Tile start(const tile::SharedTile& keys) const;
-  // Waits for that product, but not for the `running` that were started after it.
-  void add(const BackwardJob& work, const Passing& at, const tile::Tile& dq, int running);
-  void drain() const { sums_.drain(); }
+  // Waits for that product, but not for the `running` that were started after it. Integer sums have
+  // the `factors` of that step's queries.
+  void add(const BackwardJob& work, const Passing& at, const tile::Tile& dq, int running,
+           const std::optional<tile::SharedTile>& factors) const;
   void end_step() { count_ = count_ + 1; }
 
  private:
@@ -61,10 +62,10 @@ class DqAdder {
 
   const tile::Team& team_;
   const Spec& spec_;
+  const Arguments& a_;
   tile::Team group_;
   tile::Mma product_;
   Value lds_;
-  DqSums sums_;
   Value own_;    // group
   Value count_;  // of this workgroup's steps so far
 };

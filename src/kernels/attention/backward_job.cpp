@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/attention/dropout.h"
 #include "support/numbers.h"
 #include "tile/arithmetic.h"
 #include "tile/exchange.h"
@@ -68,21 +67,22 @@ BackwardJob::BackwardJob(const Team& team, const Spec& spec, const Arguments& a,
   first = scalarized(band_.first(job.first_row));
   if (keys_ || spec.has(sweep.list()))
     first = first / width * width;
-  else if (spec.dropout)
+  else if (spec.dropout || spec.config.bias_ring)
     first = first / kDropoutGrain * kDropoutGrain;
   end = scalarized(max(band_.end(last_row_), first));
   const Value tiles = max(ir::ceil_div(end - first, width), 1);
   start_ = descends() ? first + (tiles - 1) * width : first;
   steps = keys_ ? tiles * a.group.value : tiles;
   const bool split = keys_ && (spec.has(Role::DkParts) || spec.has(Role::DvParts));
-  if (spec.has(Role::Blocks) && spec.has(sweep.list()))
-    steps = listed(team.builder().integer(0));
+  if (lists())
+    steps = scalarized(listed(team.builder().integer(0)));
   else if (!split)
     return;
   if (split) {
     const auto [each, more] = divide(steps, a.splits);
     steps = scalarized(each + convert(job.split < more, DType::I32));
-    first_step_ = scalarized(select(steps > 0, job.split * each + min(job.split, more), 0));
+    const Value own = deals_steps() ? job.split : job.split * each + min(job.split, more);
+    first_step_ = scalarized(select(steps > 0, own, 0));
   }
   // A job that is left no step takes one past the end, where all is hidden.
   const Span& other = keys_ ? job.sequence.queries : job.sequence.keys;
@@ -95,17 +95,22 @@ BackwardJob::BackwardJob(const Team& team, const Spec& spec, const Arguments& a,
 
 Value BackwardJob::listed(Value index) const {
   const Value head = keys_ ? job.kv_head : job.head;
-  return scalarized(a_[sweep_.list()].load({job.sequence.batch, head, job.tile, index}));
+  return a_[sweep_.list()].load({job.sequence.batch, head, job.tile, index});
 }
 
-Passing BackwardJob::at(Value step) const {
+Passing BackwardJob::at(Value step) const { return at_entry(entry(step)); }
+
+Value BackwardJob::entry(Value step) const {
+  if (lists()) step = min(step, steps - 1);
+  if (first_step_) step = first_step_ + (deals_steps() ? step * a_.splits : step);
+  return lists() ? listed(step + 1) : step;
+}
+
+Passing BackwardJob::at_entry(Value entry) const {
   const int width = spec_.config.tile[1];
-  const bool lists = spec_.has(Role::Blocks) && spec_.has(sweep_.list());
-  if (lists) step = min(step, steps - 1);
-  if (first_step_) step = first_step_ + step;
-  Value partly_hidden;
-  if (lists) {
-    const Value entry = listed(step + 1);
+  Value step = entry, partly_hidden;
+  if (lists()) {
+    entry = scalarized(entry);
     step = entry & (kPartlyHidden - 1);
     partly_hidden = entry >= kPartlyHidden;
   }
@@ -122,19 +127,21 @@ RowRange BackwardJob::passing_rows(int i, const Passing& at) const {
   return {sweep_.passing(i), keys_ ? at.head : job.kv_head, at.position, end, spec_.dims[i]};
 }
 
-// A tensor map has the offsets and the deltas as one axis with the heads.
-Window BackwardJob::statistics(int i, const Passing& at, Value map) const {
+// A tensor map has the two of a pair as one axis with the heads.
+Window BackwardJob::statistics(Statistic statistic, const Passing& at, Value map) const {
   Builder& b = team_.builder();
   const Sequence& sequence = job.sequence;
   const TensorView& view = a_[Role::Stats];
-  const Value line = at.head * 2 + i;
-  const TensorView row{view.pointer({sequence.batch, line, {}, sequence.queries.start}),
+  const Index start = place_of(statistic, sequence.batch, at.head, sequence.queries.start);
+  const TensorView row{view.pointer(start),
                        view.form,
                        {b.integer(1), sequence.queries.length},
                        {convert(sequence.queries.length, DType::I64), view.strides[3]},
                        map,
-                       {sequence.batch, line}};
-  return row.window({b.integer(0), at.position}, {1, spec_.config.tile[1]});
+                       {sequence.batch, start[1]}};
+  Window window = row.window({b.integer(0), at.position}, {1, spec_.config.tile[1]});
+  if (map && start[2]) window.map_origin[1] = start[2];
+  return window;
 }
 
 Value BackwardJob::has_queries(const Passing& at) const {
@@ -164,10 +171,11 @@ Value BackwardJob::has_coarse_row() const {
                           select(end > first, last_row_ + 1, 0));
 }
 
-Tile BackwardJob::of_rows(Statistic which, const Layout& scores) const {
-  return map(indices(team_, scores.collapsed(1), 0), [&](Value row) {
+Tile statistic_of_rows(const Team& team, const Arguments& a, const Job& job, Statistic which,
+                       const Layout& layout) {
+  return map(indices(team, layout.collapsed(1), 0), [&](Value row) {
     const Value token = job.sequence.queries.start + min(job.first_row + row, job.rows - 1);
-    return a_[Role::Stats].load(place_of(which, job.sequence.batch, job.head, token));
+    return a[Role::Stats].load(place_of(which, job.sequence.batch, job.head, token));
   });
 }
 
@@ -237,6 +245,12 @@ Elements BackwardJob::elements(const Layout& scores, const Passing& at, bool rar
     return keys ? Element{column + slot[1], head, row + slot[0]}
                 : Element{row + slot[0], head, column + slot[1]};
   };
+}
+
+KeepMask BackwardJob::keep_mask(const Dropout& dropout, const Layout& scores,
+                                const Passing& at) const {
+  return dropout.mask(scores, sweep_.side, at.head, keys_ ? at.position : job.first_row,
+                      keys_ ? job.first_row : at.position);
 }
 
 void BackwardJob::write(const RowWriter& writer, int i, const Tile& sums) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/backward.h"
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/loaders.h"
 #include "kernels/attention/masks.h"
 #include "kernels/attention/statistics.h"
@@ -14,6 +15,10 @@ struct Passing {
   Value partly_hidden = {};  // by a block mask
 };
 
+// Of a job's queries, in a column that fits `layout`.
+tile::Tile statistic_of_rows(const tile::Team& team, const Arguments& arguments, const Job& job,
+                             Statistic statistic, const tile::Layout& layout);
+
 // A tile of one side, and the tiles of the other that it meets. A job on keys takes each of those
 // from every query head of its group, and a split of it takes an equal share of these steps.
 // Under a block mask, the steps are those of its list.
@@ -23,15 +28,18 @@ class BackwardJob {
               const Sweep& sweep, const Job& job);
 
   Passing at(Value step) const;
+  // The same in two halves, so that a loop need not wait for the load from a list.
+  Value entry(Value step) const;
+  Passing at_entry(Value entry) const;
+  bool lists() const { return spec_.has(Role::Blocks) && spec_.has(sweep_.list()); }
   // Whether the last queries come first. Under a causal mask, jobs that run side by side then read
   // the same ones, and meet in a die's small L2.
-  bool descends() const { return keys_ && spec_.config.woven; }
-  bool keeps_keys() const { return keys_; }
+  bool descends() const { return keys_ && !lists() && spec_.config.woven; }
   // Of the kept tile, and of one that passes.
   RowRange kept_rows(int i) const;
   RowRange passing_rows(int i, const Passing& at) const;
-  // The offsets (0) or the deltas (1) of passing queries. `map` is for TMA.
-  tile::Window statistics(int i, const Passing& at, Value map) const;
+  // A row with a statistic of the passing queries. `map` is for TMA.
+  tile::Window statistics(Statistic statistic, const Passing& at, Value map) const;
   // Whether any passing query is there, which none is in the one step of a job that has no work.
   Value has_queries(const Passing& at) const;
   // Where this workgroup's columns of a result start. Left out for 0.
@@ -44,7 +52,9 @@ class BackwardJob {
   // Whole waves must ask.
   Value has_coarse_row() const;
   // Of the kept queries, in a column that fits `scores`.
-  tile::Tile of_rows(Statistic statistic, const tile::Layout& scores) const;
+  tile::Tile of_rows(Statistic statistic, const tile::Layout& scores) const {
+    return statistic_of_rows(team_, a_, job, statistic, scores);
+  }
   // Scores less the Top and the Rest of their queries.
   tile::Tile shifted(tile::Tile scores, const Passing& at) const;
 
@@ -54,6 +64,7 @@ class BackwardJob {
   tile::Tile cut(const tile::Tile& scores, const Passing& at) const;
   // `rare` is for a branch that most steps skip.
   Elements elements(const tile::Layout& scores, const Passing& at, bool rare = false) const;
+  KeepMask keep_mask(const Dropout& dropout, const tile::Layout& scores, const Passing& at) const;
 
   // Scales a gradient, and stores it or this split's part of it.
   void write(const RowWriter& writer, int i, const tile::Tile& sums) const;
@@ -65,6 +76,8 @@ class BackwardJob {
  private:
   Value varying_zero(const Passing& at) const;
   Value listed(Value index) const;
+  // Whether splits take steps in turn. They then have few heads each, whose sums of dq stay in L2.
+  bool deals_steps() const { return spec_.config.fused; }
 
   const tile::Team& team_;
   const Spec& spec_;
@@ -80,8 +93,6 @@ class BackwardJob {
 // Eight threads on each row, with 16 bytes of a 16-bit type each.
 tile::Layout by_eights(int rows, int columns, int threads);
 
-// In jobs.cpp.
-void keep_to_range(const Arguments& arguments, Sequence& sequence);
 // A sequence of a dense batch, within its range of keys if it has one.
 Sequence dense_sequence(const Arguments& arguments, Value batch);
 // As for_each_job, without the tiles of keys that are past their range.

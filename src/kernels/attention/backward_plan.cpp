@@ -1,5 +1,6 @@
 // The launches of the backward pass.
 #include "kernels/attention/backward_sums.h"
+#include "kernels/attention/bias_ring.h"
 #include "kernels/attention/op.h"
 #include "kernels/attention/statistics.h"
 #include "kernels/common/memo.h"
@@ -196,7 +197,8 @@ class BackwardPlanner {
     if (std::min(p_.left, p_.right) < kUnlimited && !config.persistent && workgroups > 0 &&
         workgroups <= INT32_MAX) {
       const int64_t lanes = static_cast<int64_t>(workgroups) / problem.tiles;
-      const int64_t fewest = std::min(ceil_div<int64_t>(2 * resident, problem.tiles), lanes);
+      const int64_t fewest =
+          std::min(ceil_div<int64_t>(2 * resident, problem.tiles), lanes);
       problem.last_band = fewest + (lanes - fewest) % problem.band;
     }
     if (config.together) workgroups = count_jobs_together(problem, spec);
@@ -223,6 +225,7 @@ void plan_backward(Problem problem, const Config& config, bool deterministic, Pl
   if (problem.tiles_of(problem.length_q, std::min(config.tile[1], kStatsRows)) * problem.group >
       INT32_MAX / 2)
     fail("a KV head has too many queries. Split the batch.");
+  align_bias(problem, config, planner);
   BackwardPlanner(std::move(problem), config, planner).plan();
 }
 

@@ -17,9 +17,6 @@ using namespace tile;
 constexpr int kSumsLanes = kSumsPitch / kChunkBytes;
 constexpr int kKeyBounds = 3;
 
-// Only TMA adds integers more than one at a time.
-bool stages_sums(const Spec& spec) { return spec.config.ordered || spec.config.tma_store; }
-
 // The bits of magnitudes are in their order, and those of a NaN come last.
 Value size_bits(Value x) { return bitcast(x, DType::I32) & INT32_MAX; }
 Value larger_bits(Value x, Value y) { return max(x, y); }
@@ -36,63 +33,44 @@ MmaLayouts dq_product(const Spec& spec, const Target& target, int columns) {
 Value dq_sums(const Arguments& a, const Spec& spec, Value thread, Value batch, Value tile,
               Value head) {
   const Value wave = thread % kSumsThreads / kSumsLanes;
-  return ir::advance(
-      a[Role::DqSums].pointer({batch, head, tile}),
-      wave * (ceil_div(spec.dims[0], 8) * kSumsPitch) + thread % kSumsLanes * kChunkBytes);
+  return ir::advance(a[Role::DqSums].pointer({batch, head, tile}),
+                     wave * (ceil_div(spec.dims[0], 8) * kSumsPitch) +
+                         thread % kSumsLanes * (spec.config.ordered ? 8 : kChunkBytes));
 }
 
-Tile row_factors(const Team& group, const Arguments& a, const Sequence& sequence, const Passing& at,
-                 const Layout& layout) {
-  return map(indices(group, layout.collapsed(1), 0), [&](Value row) {
-    const Value token = min(at.position + row, sequence.queries.length - 1);
-    return a[Role::Stats].load(
-        place_of(Statistic::Factor, sequence.batch, at.head, sequence.queries.start + token));
-  });
+// No instruction adds two 32-bit integers, so they are one of 64 bits, low + 2^32 high.
+void add_to_sums(const Team& group, const Spec& spec, const Arguments& a, const Sequence& sequence,
+                 const Passing& at, const Tile& dq, const Tile& factors, Value first, int columns) {
+  Builder& b = group.builder();
+  const Value tile = stats_tile(a, sequence, at.position);
+  const Value to = ir::advance(dq_sums(a, spec, group.thread(), sequence.batch, tile, at.head),
+                               first * (kSumsPitch / 8));
+  for (int chunk = 0; 8 * chunk < columns; ++chunk) {
+    if (!spec.config.ordered)
+      b.op(ir::opcode("global_add"), {to, dq.slots(4 * chunk, 4)}, {int64_t{chunk} * kSumsPitch});
+    for (int row = 0; spec.config.ordered && row < 2; ++row) {
+      const auto units = [&](int i) {
+        return convert(dq.slots(4 * chunk + 2 * row + i, 1) * factors.slots(row, 1), DType::I32);
+      };
+      const Value low = units(0), high = units(1) - (low >> 31);
+      b.op(Opcode::AtomicAdd, {ir::advance(to, chunk * kSumsPitch + row * kSumsPitch / 2),
+                               bitcast(ir::pack(std::array{low, high}), DType::I64)});
+    }
+  }
 }
 
-int DqSums::lds_bytes(const Spec& spec, int columns) {
-  return stages_sums(spec) ? kStatsRows * columns * 4 : 0;
-}
-
-DqSums::DqSums(const Team& group, const Spec& spec, const Arguments& a, int columns, int groups)
-    : group_(group), spec_(spec), a_(a) {
-  if (!stages_sums(spec)) return;
-  const Value thread = group.thread() % (groups * kSumsThreads);
-  staging_ = ir::advance(
-      group.builder().allocate_lds(int64_t{groups} * lds_bytes(spec, columns), 128),
-      thread / kSumsLanes * (columns / 8 * kSumsPitch) + thread % kSumsLanes * kChunkBytes);
-}
-
-void DqSums::aim(const Sequence& sequence, const Passing& at, const Layout& layout) {
-  sums_ = dq_sums(a_, spec_, group_.thread(), sequence.batch, stats_tile(a_, sequence, at.position),
-                  at.head);
-  if (spec_.config.ordered) factors_ = row_factors(group_, a_, sequence, at, layout);
-}
-
-void DqSums::add(const Tile& dq, Value first, int columns) const {
-  Builder& b = group_.builder();
-  const int chunks = ceil_div(columns, 8);
-  const Value to = ir::advance(sums_, first * (kSumsPitch / 8));
-  for (int chunk = 0; !staging_ && chunk < chunks; ++chunk)
-    b.op(ir::opcode("global_add"), {to, dq.slots(4 * chunk, 4)}, {int64_t{chunk} * kSumsPitch});
-  if (!staging_) return;
-  const bool ordered = spec_.config.ordered;
-  drain();
-  b.op(ir::opcode("sync_wave"));
-  const Tile shares = ordered ? convert(dq.rearranged(dq.layout(), 1) * factors_, DType::I32) : dq;
-  for (int chunk = 0; chunk < chunks; ++chunk)
-    b.op(Opcode::Store, {staging_, shares.slots(4 * chunk, 4)},
-         {int64_t{chunk} * kSumsPitch, kChunkBytes});
-  b.op(Opcode::FenceAsync);
-  b.op(ir::opcode("sync_wave"));
-  b.when(equal(group_.thread() % kSumsLanes, 0), [&] {
-    b.op(ir::opcode(ordered ? "bulk_add_integers" : "bulk_add"),
-         {to, staging_, b.integer(int64_t{chunks} * kSumsPitch)});
-  });
-}
-
-void DqSums::drain() const {
-  if (staging_) group_.builder().op(Opcode::TmaStoreWait, {}, {0});
+Value load_sums(const Spec& spec, Value from, int chunk) {
+  Builder& b = *from.builder;
+  const int64_t offset = int64_t{chunk} * kSumsPitch;
+  if (!spec.config.ordered)
+    return b.op(Opcode::Load, {from}, {offset, kChunkBytes}, ir::Type::vector(DType::F32, 4));
+  std::vector<Value> four;
+  for (const int row : {0, 1}) {
+    const Value pair = b.op(Opcode::Load, {from}, {offset + row * kSumsPitch / 2, 8},
+                            ir::Type::vector(DType::I32, 2));
+    four.insert(four.end(), {slice(pair, 0), slice(pair, 1) + (slice(pair, 0) >> 31)});
+  }
+  return convert(ir::pack(four), DType::F32);
 }
 
 // Eight threads take a row.

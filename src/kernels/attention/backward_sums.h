@@ -17,38 +17,19 @@ namespace rocke::attention {
 tile::MmaLayouts dq_product(const Spec& spec, const Target& target, int columns);
 
 // Where this thread's first four elements of a tile's sums are. Each next four are eight columns
-// and kSumsPitch bytes further on, so those of a wave lie together.
+// and kSumsPitch bytes further on, so those of a wave lie together. Integers lie in pairs, half of
+// that apart.
 Value dq_sums(const Arguments& arguments, const Spec& spec, Value thread, Value batch, Value tile,
               Value head);
 inline constexpr int kSumsPitch = 32 * tile::kChunkBytes;
 
-// Each row's factor, in a column that fits `layout`.
-tile::Tile row_factors(const tile::Team& group, const Arguments& arguments,
-                       const Sequence& sequence, const Passing& at, const tile::Layout& layout);
-
-class DqSums {
- public:
-  // For one group that adds up to `columns` at a time.
-  static int lds_bytes(const Spec& spec, int columns);
-  // Allocates the LDS of that many groups.
-  DqSums(const tile::Team& group, const Spec& spec, const Arguments& arguments, int columns,
-         int groups);
-
-  // Starts the loads that add() needs for the kStatsRows queries at `at`.
-  void aim(const Sequence& sequence, const Passing& at, const tile::Layout& layout);
-  // Adds the first `columns` of `dq` from column `first` on.
-  void add(const tile::Tile& dq, Value first, int columns) const;
-  // Comes before the workgroup's end.
-  void drain() const;
-
- private:
-  const tile::Team& group_;
-  const Spec& spec_;
-  const Arguments& a_;
-  Value staging_;  // this thread's
-  Value sums_;
-  tile::Tile factors_;
-};
+// Adds the first `columns` of `dq` to those from `first` on, of the kStatsRows queries at `at`.
+// Only integer sums have `factors`.
+void add_to_sums(const tile::Team& group, const Spec& spec, const Arguments& arguments,
+                 const Sequence& sequence, const Passing& at, const tile::Tile& dq,
+                 const tile::Tile& factors, Value first, int columns);
+// The four sums with that number, in f32 but still times their factors.
+Value load_sums(const Spec& spec, Value from, int chunk);
 
 // The rows of a workgroup of the bounds kernel, and its threads.
 inline constexpr int kBoundsRows = 128, kBoundsThreads = 256;

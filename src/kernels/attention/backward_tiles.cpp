@@ -64,6 +64,10 @@ PassingTiles::PassingTiles(const Team& team, const Spec& spec, const Arguments& 
   const Passing at = work.at(b_.integer(0));
   ahead_ = scalarized(at.position);
   member_ = scalarized(at.head - job.head);
+  if (work.lists()) {
+    listed_ = b_.integer(0);
+    entry_ = scalarized(work.entry(listed_));
+  }
   const std::array plans = {PassingPlan(spec, team.target(), sweep, 0),
                             PassingPlan(spec, team.target(), sweep, 1)};
   const int size = plans[0].lds_bytes() + plans[1].lds_bytes();
@@ -71,7 +75,6 @@ PassingTiles::PassingTiles(const Team& team, const Spec& spec, const Arguments& 
   stats_ = ir::advance(lds, size);
   for (const int i : {0, 1}) {
     const TensorView& view = a[sweep.passing(i)];
-    const Span& span = keys_ ? job.sequence.queries : job.sequence.keys;
     const int start = i * plans[0].lds_bytes();
     const Value stride = view.step(2) * (work.descends() ? -kWovenRows : kWovenRows);
     tensors_.push_back(
@@ -79,13 +82,19 @@ PassingTiles::PassingTiles(const Team& team, const Spec& spec, const Arguments& 
          {lds, start, plans[i].first},
          {lds, start + plans[i].first.size_bytes(), plans[i].second},
          keys_ ? stride - convert(a.group.value - 1, DType::I64) * view.step(1) : stride,
-         view.offset(
-             {job.sequence.batch, keys_ ? job.head + member_ : job.kv_head, span.start + ahead_})});
+         offset_ahead(i)});
   }
   Weave weave(team, 0);
   aim(weave.strand(), 0);
   fetch(weave.strand(), 0, 0);
   weave.build({});
+}
+
+Value PassingTiles::offset_ahead(int i) const {
+  const Job& job = work_.job;
+  const Span& span = keys_ ? job.sequence.queries : job.sequence.keys;
+  return a_[sweep_.passing(i)].offset(
+      {job.sequence.batch, keys_ ? job.head + member_ : job.kv_head, span.start + ahead_});
 }
 
 SharedTile PassingTiles::operand(int i, bool gradient) const {
@@ -99,7 +108,9 @@ Value PassingTiles::statistics(int i, const Layout& scores, int column) const {
 }
 
 Carried PassingTiles::carried() {
-  Carried all = {&position_, &ahead_, &member_};
+  Carried all = {&current_.position, &ahead_, &member_};
+  if (current_.head) all.emplace_back(&current_.head);
+  if (listed_) all = all + Carried{&current_.partly_hidden, &listed_, &entry_, &next_entry_};
   if (keys_) all.emplace_back(&fetched_stats_);
   for (Tensor& tensor : tensors_)
     all = all + tensor.fetched.carried() + Carried{&tensor.offset, &tensor.turned};
@@ -172,8 +183,27 @@ void PassingTiles::move_on(Weave::Strand& strand, int due) {
   const auto add = [&](int slots, std::function<void()> build) {
     strand.push_back({0, due, slots, std::move(build), 0});
   };
-  add(keys_ ? 7 : 2, [this] {
-    position_ = uniform_here(ahead_);
+  const auto arrive = [this] {
+    current_.position = uniform_here(ahead_);
+    if (listed_ || spec_.dropout)
+      current_.head = work_.job.head + (keys_ ? member_ : b_.integer(0));
+  };
+  if (listed_) {
+    add(12, [=, this] {
+      arrive();
+      current_.partly_hidden = entry_ >= kPartlyHidden;
+      listed_ = listed_ + 1;
+      entry_ = scalarized(next_entry_);
+      const Passing at = work_.at_entry(entry_);
+      ahead_ = uniform_here(at.position);
+      member_ = uniform_here(at.head - work_.job.head);
+    });
+    for (const int i : {0, 1})
+      add(10, [this, i] { tensors_[i].offset = uniform_here(offset_ahead(i)); });
+    return;
+  }
+  add(keys_ ? 7 : 2, [=, this] {
+    arrive();
     wraps_ = keys_ ? member_ + 1 >= a_.group.value : b_.integer(1, DType::I1);
     member_ = select(wraps_, 0, member_ + 1);
     ahead_ = uniform_here(
@@ -212,6 +242,7 @@ void PassingTiles::fetch(Weave::Strand& strand, int ready, int due) {
   const auto add = [&](int slots, int vector, std::function<void()> build) {
     strand.push_back({ready, due, slots, std::move(build), vector});
   };
+  if (listed_) add(6, 2, [this] { next_entry_ = work_.entry(listed_ + 1); });
   for (const int i : {0, 1})
     add(6, 0, [this, i] {
       Tensor& tensor = tensors_[i];

@@ -40,7 +40,8 @@ class PassingTiles {
   // Four statistics of the queries from `column` past a thread's first in `scores`.
   Value statistics(int i, const tile::Layout& scores, int column) const;
   // Of the step whose first copy is in LDS.
-  Value position() const { return position_; }
+  // It has a head only under dropout or a block mask.
+  const Passing& current() const { return current_; }
   ir::Carried carried();
 
   // Writes the next step's first copies by gap `due`, and then starts to load the step after.
@@ -61,6 +62,7 @@ class PassingTiles {
 
   void store(Weave::Strand& strand, int ready, int due, const tile::SharedTile& to,
              const tile::Tile& tile) const;
+  Value offset_ahead(int i) const;
   void move_on(Weave::Strand& strand, int due);
   void aim(Weave::Strand& strand, int due);
   void fetch(Weave::Strand& strand, int ready, int due);
@@ -74,7 +76,8 @@ class PassingTiles {
   const BackwardJob& work_;
   std::vector<Tensor> tensors_;
   Value stats_, fetched_stats_;
-  Value position_;
+  Passing current_;
+  Value listed_, entry_, next_entry_;  // under a block mask: the step loaded last, and two entries
   Value ahead_, member_;  // the position and the query head of the tiles that were loaded last
   Value wraps_, rows_, head_stats_;  // between tasks
 };

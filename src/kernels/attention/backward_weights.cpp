@@ -27,16 +27,14 @@ Tile StepWeights::preset(const Tile& deltas) const {
 
 void StepWeights::start(const Passing& at) {
   at_ = at;
-  if (!dropout_) return;
-  const Value own = work_.job.first_row;
-  keep_ = work_.keeps_keys() ? dropout_->mask(layout_, Side::Keys, at.head, at.position, own)
-                             : dropout_->mask(layout_, Side::Queries, at.head, own, at.position);
+  if (dropout_) keep_ = work_.keep_mask(*dropout_, layout_, at);
 }
 
-void StepWeights::weigh(const Tile& scores, const std::function<Tile()>& offsets) {
+void StepWeights::weigh(const Tile& scores, const std::function<Tile()>& offsets,
+                        const Tile& bias) {
   Builder& b = team_.builder();
   const Elements elements = work_.elements(layout_, at_);
-  Tile logits = logits_.apply(scores, elements, &slopes_);
+  Tile logits = logits_.apply(scores, elements, &slopes_, bias);
   if (at_.partly_hidden)
     b.branch(seldom(at_.partly_hidden), logits.carried(),
              [&] { logits = logits_.hide_blocks(logits, work_.elements(layout_, at_, true)); });

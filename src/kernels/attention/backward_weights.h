@@ -7,7 +7,6 @@
 #pragma once
 
 #include "kernels/attention/backward_job.h"
-#include "kernels/attention/dropout.h"
 
 namespace rocke::attention {
 
@@ -24,7 +23,8 @@ class StepWeights {
 
   // A step calls these in order. The first needs no product's result.
   void start(const Passing& at);
-  void weigh(const tile::Tile& scores, const std::function<tile::Tile()>& offsets);
+  void weigh(const tile::Tile& scores, const std::function<tile::Tile()>& offsets,
+             const tile::Tile& bias = {});
   // `deltas` is null if dout v' started from them.
   tile::Tile ds(const tile::Tile& dp, const tile::Tile* deltas) const;
   tile::Tile kept() const;

@@ -43,12 +43,14 @@ class WovenKernel {
         tiles_(team, spec, a, sweep_, work_),
         layout_(product(0, false).c()),
         depth_(kPiece[1] / product(0, false).atom().k),
-        exponent_(uniform_here(Logits(spec, a, job).unit() * std::numbers::log2e)) {
+        logits_(spec, a, job),
+        exponent_(uniform_here(logits_.unit() * std::numbers::log2e)) {
     for (int i = 0; i < sweep_.score_products(); ++i) {
       const Layout layout = product(i, false).a_in_registers();
       kept_[i] = load(team, window_of(a, job.sequence, work_.kept_rows(i), team, layout), layout);
       if (!keys_) own_stats_[i] = work_.of_rows(static_cast<Statistic>(i), layout_);
     }
+    if (spec.dropout) dropout_.emplace(team, a, job.sequence);
     if (spec.dtype() == DType::F16 && sweep_.sums[0]) scales_.emplace(team, layout_);
   }
 
@@ -129,12 +131,13 @@ class WovenKernel {
     std::vector<Value> p = {};
     std::array<std::vector<Value>, 2> last = {};     // the last turn's weights
     std::array<std::vector<Value>, 2> rounded = {};  // and the same in pairs
-    Value position = {};
+    Passing at = {};
+    KeepMask keep = {};
   };
 
   // The first turn has no gradients, and the last no scores.
   void turn(Value step, bool gradients) {
-    Turn t{.step = step, .last = weights_, .position = tiles_.position()};
+    Turn t{.step = step, .last = weights_, .at = tiles_.current()};
     if (step) t.units = units(false);
     t.of_scores = static_cast<int>(t.units.size());
     if (gradients) std::ranges::copy(units(true), std::back_inserter(t.units));
@@ -261,23 +264,40 @@ class WovenKernel {
     const auto weight = [this, &t](Value score, int slot) {
       return ir::each(Opcode::Exp2, fma(score, exponent_, t.stats[0][slot]));
     };
+    if (dropout_)
+      strand.push_back(
+          {0, t.end, 60, [this, &t] { t.keep = work_.keep_mask(*dropout_, layout_, t.at); }});
     for (int slot = 0; slot < slots; ++slot)
       add(std::max(t.scored[0], t.offsets[slot / 4]), 2, 5,
           [=, &t] { t.p.push_back(here(weight(slice(t.scores[0], slot), slot))); });
     add(t.scored[0], 7, 7, [=, this, &t] {
-      b_.branch(seldom(work_.is_cut({t.position}, coarse_)), {&t.p}, [&] {
+      Value cut = work_.is_cut(t.at, coarse_);
+      if (t.at.partly_hidden) cut = cut | t.at.partly_hidden;
+      b_.branch(seldom(cut), {&t.p}, [&] {
         b_.branch(seldom(coarse_), {&t.p}, [&] {
           const Tile scores = Tile(layout_, {t.scores[0]}).rearranged(layout_, 1);
           const Tile shifted = work_.shifted(scores, work_.at(uniform_here(t.step)));
           for (int slot = 0; slot < slots; ++slot) t.p[slot] = weight(shifted.slots(slot, 1), slot);
         });
         // What is hidden becomes -inf, and no weight is below 0.
-        const Tile cut = work_.cut({layout_, t.p}, {t.position});
-        t.p = map(cut, [](Value x) { return select(x < 0.0, 0.0, x); }).chunks();
+        Tile shown = work_.cut({layout_, t.p}, t.at);
+        if (t.at.partly_hidden)
+          b_.branch(t.at.partly_hidden, shown.carried(), [&] {
+            shown = logits_.hide_blocks(shown, work_.elements(layout_, t.at, true));
+          });
+        t.p = map(shown, [](Value x) { return select(x < 0.0, 0.0, x); }).chunks();
       });
       weights_ = {t.p, t.p};
     });
-    for (int slot = 0; sweep_.sums[0] && slot < slots; ++slot)
+    for (int slot = 0; dropout_ && slot < slots; ++slot)
+      add(t.scored[sweep_.sums[0] ? 1 : 0], 5, 5, [=, this, &t] {
+        const Value kept = t.keep.at(slot), p = t.p[slot];
+        if (sweep_.sums[1]) weights_[1][slot] = here(select(kept, p, 0.0));
+        if (!sweep_.sums[0]) return;
+        const Value dp = slice(t.scores[1], slot), delta = t.stats[1][slot];
+        weights_[0][slot] = here(p * select(kept, paired_ ? dp + delta : dp, delta));
+      });
+    for (int slot = 0; !dropout_ && sweep_.sums[0] && slot < slots; ++slot)
       add(t.scored[1], paired_ ? 2 : 1, paired_ ? 2 : 1, [=, this, &t] {
         const Value dp = slice(t.scores[1], slot);
         weights_[0][slot] = here(t.p[slot] * (paired_ ? dp + t.stats[1][slot] : dp));
@@ -296,6 +316,8 @@ class WovenKernel {
   PassingTiles tiles_;
   Layout layout_;  // of the scores
   int depth_;      // products of a unit
+  Logits logits_;
+  std::optional<Dropout> dropout_;
   Value exponent_, coarse_;
   std::array<Tile, 2> kept_;
   std::array<Tile, 2> own_stats_;              // of kept queries
@@ -316,11 +338,8 @@ void check_woven(const Spec& spec, const Target& target) {
     fail(
         "woven needs MFMA, tile=128x32, atom=32 and heads wider than 32. It has its own pipeline, "
         "and takes neither part nor in_lds.");
-  if (spec.softcap || spec.any_scale || spec.has(Bias) || spec.has(Slopes) || spec.has(Blocks) ||
-      spec.dropout)
-    fail(
-        "woven takes no softcap, bias, alibi_slopes, block_mask or dropout, and only a positive "
-        "scale.");
+  if (spec.softcap || spec.any_scale || spec.has(Bias) || spec.has(Slopes))
+    fail("woven takes no softcap, bias or alibi_slopes, and only a positive scale.");
   const Sweep sweep = sweeps_of(spec)[0];
   check_lds(kWovenStatsBytes + PassingPlan(spec, target, sweep, 0).lds_bytes() +
                 PassingPlan(spec, target, sweep, 1).lds_bytes(),

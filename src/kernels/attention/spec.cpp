@@ -177,8 +177,7 @@ std::vector<Setting> settings_of(Config& c) {
                         {"ahead", c.ahead},
                         {"turns", c.turns},
                         {"ordered", c.ordered},
-                        {"bias_ring", c.bias_ring},
-                        {"trial", c.trial}});
+                        {"bias_ring", c.bias_ring}});
 }
 
 std::vector<Setting> settings_of(Spec& spec) {

@@ -59,8 +59,8 @@ enum class Role : uint8_t {
   Dlse,   // as Lse
   Seeds,  // [sequence], of dropout
   Offsets,
-  KeyLists,  // as Lists, for tiles of keys
-  Bounds,
+  KeyLists,   // as Lists, for tiles of keys
+  Bounds,     // [batch, KV head, 3, tile]; see backward_sums.h
   WorkTable,  // a table of i32 in the workspace, which says what each workgroup does
 };
 inline constexpr size_t kRoles = static_cast<size_t>(Role::WorkTable) + 1;
@@ -118,7 +118,6 @@ struct Config {
   bool together = false;  // the passes over keys and queries share a launch
   bool woven = false;     // one wave's vector work is placed between its products
   bool ordered = false;   // the fused pass sums dq in integers, whose order does not matter
-  int trial = 0;
 };
 
 struct Spec {
