@@ -136,9 +136,8 @@ def define(
         arguments: each as a schema declares it.
         run, shapes: take the arguments by name, less any that have their default.
         check: is given each call's arguments before PyTorch turns tensors among them into numbers.
-        direct: `run` checks its own arguments, of which all positional ones are tensors. So with
-            gradients off, a call that nothing observes may skip the dispatcher, as those of a
-            compiled graph do.
+        direct: `run` checks its own arguments, of which all positional ones are tensors. So a call
+            that nothing but autograd observes may skip the dispatcher.
         recording: is given the arguments that are not None, by name, when gradients are recorded.
             It makes the call's results from other differentiable calls, or gives NotImplemented.
     """
@@ -153,7 +152,7 @@ def define(
     packet = getattr(getattr(torch.ops, namespace), short)
     op = getattr(packet, overload or "default")
     defaults = {each.name: each.default_value for each in op._schema.arguments}
-    names = list(defaults)
+    names, mutates = list(defaults), op._schema.is_mutable
 
     def returned(values: Sequence[Tensor | None]) -> Any:
         return values[0] if results == 1 else tuple(values) or None
@@ -189,6 +188,8 @@ def define(
             return backward(ctx, *grads)
 
     def below_autograd(keys: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if keys is None:  # the call has skipped the dispatcher, and gradients are off
+            return returned(run(dict(zip(names, args), **keywords)))
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **keywords)
 
@@ -200,7 +201,7 @@ def define(
             made = recording({key: each for key, each in named.items() if each is not None})
             if made is not NotImplemented:
                 return made
-        if not op._schema.is_mutable:
+        if not mutates:
             return Recorded.apply(*args, (keys, keywords))
         key = next(key for key, each in zip(names, args) if getattr(each, "requires_grad", False))
         raise NotImplementedError(
@@ -211,9 +212,16 @@ def define(
     dispatched = op._op
 
     def past_dispatcher(*args: Any, **keywords: Any) -> Any:
-        simple = 0 < len(args) <= positional and options.issuperset(keywords)
-        if simple and not torch.is_grad_enabled() and unobserved(args):
-            return returned(run(dict(zip(names, args), **keywords)))
+        tensors, rest = args, keywords
+        if not options.issuperset(keywords):  # tensors are given by name
+            rest = dict(keywords)
+            tensors = (*args, *(rest.pop(key, None) for key in names[len(args) : positional]))
+        if 0 < len(tensors) <= positional and options.issuperset(rest):
+            if not torch.is_grad_enabled():
+                if unobserved(tensors):
+                    return returned(run(dict(zip(names, tensors), **rest)))
+            elif _only_recorded(tensors) and not any(isinstance(x, Tensor) for x in rest.values()):
+                return with_autograd(None, *tensors, **rest)
         return dispatched(*args, **keywords)
 
     if direct:
@@ -237,7 +245,11 @@ def _checking(call: Callable[..., Any], check: Callable[..., None]) -> Callable[
     return checked
 
 
-def unobserved(tensors: Sequence[Tensor | None]) -> bool:
+def _only_recorded(tensors: Sequence[Tensor | None]) -> bool:
+    return unobserved(tensors, but_autograd=True) and torch._C._any_requires_grad(*tensors)
+
+
+def unobserved(tensors: Sequence[Tensor | None], but_autograd: bool = False) -> bool:
     """Whether nothing records, traces or transforms a call on these, of which the first is given.
 
     Such a call may skip PyTorch's dispatcher, which costs more host time than the op itself.
@@ -248,7 +260,7 @@ def unobserved(tensors: Sequence[Tensor | None]) -> bool:
         refuse_tangents(tensors)
     if not PLAIN.issuperset(map(type, tensors)):
         return False
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+    if not but_autograd and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         return False
     return not (
         tensors[0] is None

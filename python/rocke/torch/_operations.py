@@ -108,9 +108,8 @@ def _define(name: str, overload: str, roles: Collection[str]) -> None:
     def run(given: dict[str, Any]) -> list[Tensor | None]:
         made = [key if given.get(key) is None else "" for key in outputs]
         device = given.pop("host_device", None) or device_for(given[ports[0].name])
-        run_op(
-            op, _in_lines(given), device, given.pop("config", None), given.pop("codegen", "llvm")
-        )
+        config, codegen = given.pop("config", None), given.pop("codegen", None)
+        run_op(op, _in_lines(given), device, config, "llvm" if codegen is None else codegen)
         return list(map(given.get, made))
 
     backward = None
