@@ -46,8 +46,9 @@ def checked(device, args, options, config=None):
     given = {f"d{name}": nans(x.shape, x.dtype) for name, x in zip("qkv", args[1:])}
     gradients = ops.attention_backward(*args, config=config, device=device, **given, **options)
     assert reference.attention_backward_error(gradients, *args[:4], **options) <= 1, config
+    copies = [each.copy() for each in gradients]
     assert all(map(only_wrote_inside, gradients))
-    return gradients
+    return copies
 
 
 @pytest.fixture
@@ -69,6 +70,16 @@ def hopper(device):
 def test_features_match_float64(device, dtype, dims, features):
     random = seeded("features", features)
     checked(device, *drawn(random, dtype, dims, 2, 70, 150, (2, 1), features))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 9), (9, 0)])
+def test_an_empty_side_gives_zeros_under_ranges_and_blocks(device, queries, keys):
+    q, k = np.ones((1, queries, 1, 16), BF16), np.ones((1, keys, 1, 16), BF16)
+    options = {"key_ranges": np.int32([[2, 5]]), "block_size": 16}
+    options["block_mask"] = np.ones((min(queries, 1), min(keys, 1)), bool)
+    lse = np.full((1, 1, queries), -np.inf, F32)
+    gradients = checked(device, (q, q, k, k, 0 * q, lse), options)
+    assert not any(each.any() for each in gradients)
 
 
 def test_splits_share_out_a_list_within_a_range(device):

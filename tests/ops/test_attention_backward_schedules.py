@@ -32,8 +32,9 @@ def checked(device, config, args, options):
     given = {f"d{name}": nans(x.shape, x.dtype) for name, x in zip("qkv", args[1:])}
     gradients = ops.attention_backward(*args, config=config, device=device, **given, **options)
     assert reference.attention_backward_error(gradients, *args[:4], **options) <= 1, config
+    copies = [each.copy() for each in gradients]
     assert all(map(only_wrote_inside, gradients))
-    return gradients
+    return copies
 
 
 def arch_of(device):

@@ -145,7 +145,9 @@ Value KeyBounds::factor(const RowSizes& row) const {
   const Value dout = square_root(row.dout);
   const Value bound = (dout * square_root(values_) + ir::magnitude(row.delta)) * largest_;
   const Value factor = 0x1p30 / (units.weight * units.gap) / bound;
-  const Value guess = (dout * square_root(row.out * (1.0 / spec_.dims[1])) +
+  // Dropout leaves some short rows nothing, and their dq is then zero too.
+  const Value out = spec_.dropout ? select(equal(row.out, 0.0), values_, row.out) : row.out;
+  const Value guess = (dout * square_root(out * (1.0 / spec_.dims[1])) +
                        ir::magnitude(row.dlse) / square_root(keys_)) *
                       typical_;
   const Value dropped = bound * 0x1p-30 * square_root(keys_ * (1.0 / 3 / kBoundsRows) + 1.0);
