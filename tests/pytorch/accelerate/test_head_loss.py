@@ -8,6 +8,8 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 pytest.importorskip("transformers")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 import rocke.torch  # noqa: E402
 from helpers.tiny_models import VOCABULARY, tiny_model  # noqa: E402
 
@@ -82,6 +84,42 @@ def test_logits_that_are_read_are_right_and_carry_a_gradient(place):
     assert_close(model(**inputs).logits, stock(**inputs).logits)
 
 
+def test_what_is_derived_without_gradients_has_none(place):
+    def loss(outputs):
+        view = outputs.logits[:, 1:]
+        with torch.no_grad():
+            softened, same = view / 2, view.float()
+        return (softened * same).sum()
+
+    model, stock, inputs = pair(place)
+    assert_close(step(model, inputs, loss), step(stock, inputs, loss))
+
+
+def test_a_checkpoint_may_be_the_first_to_read_the_logits(place):
+    def loss(outputs):
+        return checkpoint(torch.logsumexp, outputs.logits, -1, use_reentrant=False).sum()
+
+    model, stock, inputs = pair(place)
+    assert_close(step(model, inputs, loss), step(stock, inputs, loss))
+
+
+@pytest.mark.parametrize("setting", ["find_unused_parameters", "static_graph", None])
+def test_logits_keep_their_gradient_under_data_parallelism(place, monkeypatch, setting):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, stock, inputs = pair(place)
+    group = torch.distributed
+    group.init_process_group("gloo", store=group.HashStore(), rank=0, world_size=1)
+    try:
+        settings = {setting: True} if setting else {}
+        for each in (stock, torch.nn.parallel.DistributedDataParallel(model, **settings)):
+            outputs = each(**inputs)
+            (outputs.loss + outputs.logits.square().mean()).backward()
+    finally:
+        group.destroy_process_group()
+    assert (type(outputs.logits) is torch.Tensor) == bool(setting)
+    assert_close(*([each.grad for each in one.parameters()] for one in (model, stock)))
+
+
 def test_logits_that_can_no_longer_be_right_are_refused(place):
     class Own(torch.autograd.Function):
         forward = staticmethod(lambda _, logits: logits.sum())
@@ -90,6 +128,12 @@ def test_logits_that_can_no_longer_be_right_are_refused(place):
     outputs = model(**inputs)
     with pytest.raises(RuntimeError, match=r"autograd\.Function"):
         Own.apply(outputs.logits)
+    (read := model(**inputs).logits).argmax(-1)
+    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
+        Own.apply(read)
+    rows, target = outputs.logits.flatten(0, 1), inputs["labels"].flatten()
+    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
+        checkpoint(torch.nn.functional.cross_entropy, rows, target, use_reentrant=True)
     outputs.loss.backward()
     model.lm_head.weight.data -= 1e-3 * model.lm_head.weight.grad
     with pytest.raises(RuntimeError, match="before the optimizer's step"):

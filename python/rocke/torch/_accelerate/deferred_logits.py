@@ -7,12 +7,14 @@ that op. Anything else gets the real logits, so no model has to be known in adva
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._guards import CompileContext
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -91,7 +93,12 @@ class DeferredLogits(Tensor):  # type: ignore[misc]
         if function in _DESCRIBING or _compiler_is_asking():
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **keywords)
-        if function in _RULES and args and _is_deferred(args[0]):
+        if function == Tensor.requires_grad.__get__ and _is_deferred(args[0]):
+            return True
+        _refuse_in_function()
+        # What is derived from the logits while gradients are off must have none.
+        noted = torch.is_grad_enabled() or function is functional.cross_entropy
+        if noted and function in _RULES and args and _is_deferred(args[0]):
             result = _RULES[function](*args, **keywords)
             if result is not None:
                 return result
@@ -104,10 +111,22 @@ def _compiler_is_asking() -> bool:
     return not torch.compiler.is_dynamo_compiling() and CompileContext.try_get() is not None
 
 
+def _refuse_in_function() -> None:
+    """Only an autograd.Function's forward turns forward-mode derivatives off."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return
+    if not torch._C._is_fwd_grad_enabled():
+        raise RuntimeError(
+            "These logits were not stored, so an autograd.Function cannot give them a gradient. "
+            f"Pass it logits + 0, which computes them. {_WAY_OUT}"
+        )
+
+
 def deferred(head: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     """The result of a linear layer, whose product is in `dtype`."""
     sample = head.weight.detach()[:, 0].clone()
-    return _made(_Formula(head, (x, head.weight, head.bias), sample, (dtype, dtype)), x, ())
+    bias = None if head.bias is None else head.bias.clone()
+    return _made(_Formula(head, (x, head.weight, bias), sample, (dtype, dtype)), x, ())
 
 
 def _made(formula: _Formula, rows: Tensor, views: Any) -> Tensor:
@@ -127,17 +146,20 @@ def _real(logits: DeferredLogits) -> Tensor:
     if formula.computed is None and torch.compiler.is_compiling():
         formula.computed = formula.compute()
     elif formula.computed is None:
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-            raise RuntimeError(
-                "These logits were not stored, so an autograd.Function cannot give them a "
-                f"gradient. Pass it logits + 0, which computes them. {_WAY_OUT}"
-            )
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), _outside_checkpoints():
             formula.computed = formula.compute()
     result = formula.computed
-    for view, argument in logits._views:
-        result = view(result, argument)
+    with torch.enable_grad():
+        for view, argument in logits._views:
+            result = view(result, argument)
     return result
+
+
+def _outside_checkpoints() -> Any:
+    """A checkpoint that first read the logits would find them computed when it ran again."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return nullcontext()
+    return saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 # Each rule takes a function's arguments, and gives its result or else None.
@@ -279,7 +301,6 @@ _DESCRIBING = {
 }
 _RULES: dict[Any, Callable[..., Any]] = {
     functional.cross_entropy: _cross_entropy,
-    Tensor.requires_grad.__get__: lambda _: True,
     Tensor.clone: _copied,
     Tensor.contiguous: _contiguous,
     Tensor.to: _converted,

@@ -106,8 +106,14 @@ def _hook(caller: nn.Module, path: str, place: int, changes: Changes) -> None:
 
 def _before(path: tuple[str, ...], place: int, model: Any, args: Any, keywords: Any) -> None:
     labels = args[place] if place < len(args) else keywords.get("labels")
-    if model.training and labels is not None:
+    if model.training and labels is not None and not _outputs_are_copied():
         _set_deferring(model, path, True)
+
+
+def _outputs_are_copied() -> bool:
+    """With either setting, DistributedDataParallel passes them all through an autograd.Function."""
+    wrapper = nn.parallel.DistributedDataParallel._active_ddp_module
+    return wrapper is not None and bool(wrapper.find_unused_parameters or wrapper.static_graph)
 
 
 def _after(path: tuple[str, ...], model: Any, *_: Any) -> None:
