@@ -16,11 +16,10 @@ namespace {
 struct TrainingConfig {
   int chunk = 64;  // or 0, to go a token at a time
   int waves = 4;
-  int tune = 0;
 };
 
 std::vector<Setting> settings_of(TrainingConfig& config) {
-  return {{"chunk", config.chunk}, {"waves", config.waves}, {"tune", config.tune}};
+  return {{"chunk", config.chunk}, {"waves", config.waves}};
 }
 
 TrainingSpec training_spec(const Call& call, const TrainingConfig& config) {
@@ -35,7 +34,6 @@ TrainingSpec training_spec(const Call& call, const TrainingConfig& config) {
           .padding = {round_up(keys, kHeadGrain) - keys, round_up(values, kHeadGrain) - values},
           .chunk = config.chunk,
           .waves = config.waves,
-          .tune = config.tune,
           .backward = backward,
           .packed = is_packed(call),
           .normalize = call.get<bool>("normalize"),
@@ -91,7 +89,6 @@ class TrainingPlanner {
       spec_.guarded = true;
     }
     spec_.chunk = 0;
-    spec_.tune = 0;
     spec_.waves = TrainingSpec().waves;
     by_tokens();
     planner_.workspace_bytes = std::max(planner_.workspace_bytes, most);

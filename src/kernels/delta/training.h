@@ -13,6 +13,8 @@
 //   S   = e[last] S + K' l beta E          Z = e[last] Z + Q' e dO - K' e beta W
 //   out = e Q S + P beta E
 //
+// The forward pass by itself takes beta E as (I + beta N)^-1 beta X.
+//
 // Neither side needs the other, so the backward pass runs them side by side, and nothing has to be
 // kept from the forward pass. Its launches are:
 //
@@ -52,7 +54,6 @@ struct TrainingSpec {
   std::array<int, 2> padding{};  // by how many those exceed the heads' sizes
   int chunk = 0;                 // its tokens, or 0 to go a token at a time
   int waves = 4;                 // of the sweep
-  int tune = 0;
   bool backward = true;
   bool packed = false, normalize = false, by_channel = false;
   bool initial = false;
@@ -184,8 +185,7 @@ class Product : public tile::Mma {
 // TMA and a wave that only copies where there is TMA, with as many stages as fit beside `reserved`
 // bytes. Elsewhere the next tiles wait in registers.
 tile::PipelinePlan training_pipeline(const Target& target, const tile::Consumer& consumer,
-                                     const std::vector<tile::Stream>& streams, int reserved,
-                                     bool alternate);
+                                     const std::vector<tile::Stream>& streams, int reserved);
 // TMA copies whole boxes, so a packed sequence's last chunk comes with the next one's tokens. This
 // puts zeros in their place. `left` counts the sequence's tokens from the chunk's first.
 void clear_other_tokens(const tile::Team& team, const TrainingSpec& spec, ir::Value left,

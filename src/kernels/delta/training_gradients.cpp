@@ -152,7 +152,7 @@ class GradientsKernel {
     table_ = allocate(SharedLayout::plain({TokenSums::kRows, size_}, 1, DType::F32), 16);
     Stream keys{{size_, width_}, spec_.dtype, {1, 8}, square_.a(), Supply::Once};
     const bool by_tma = team_.target().has(Feature::Tma);
-    keys.buffers = by_tma && !(spec_.tune & 8) ? 2 : 0;
+    keys.buffers = by_tma ? 2 : 0;
     const Stream factors{
         {copied_rows(team_.target()), size_}, DType::F32, {1, 4}, in_fours_, Supply::EachStep, 1};
     const Stream values{{size_, depth_}, spec_.dtype, {1, 8}, square_.a(), Supply::EachStep, 1};
@@ -160,7 +160,7 @@ class GradientsKernel {
     pipe_ = Pipeline::make(
         team_, training_pipeline(team_.target(), {team_.threads(), true},
                                  {keys, keys, values, values, values, states, states, factors},
-                                 b_.lds_mark() + 1024, spec_.tune & 4));
+                                 b_.lds_mark() + 1024));
   }
 
   void take_job(Value job) {
@@ -255,7 +255,6 @@ class GradientsKernel {
               const Tile undone = wide_.add(t[kDchanges], t[kStates], depth_);
               sums.pairs =
                   square_.add(by_half(t[kDout], t[kDchanges]), t[kErrors], depth_, sums.pairs);
-              if (pipe_->plan().specialized()) pipe_->end_turn();
 
               const Tile dchanges = widened_to_f32(load(team, t[kDchanges], rows));
               add_products(sums.dbeta, dchanges, widened_to_f32(load(team, t[kErrors], rows)));
@@ -282,7 +281,7 @@ class GradientsKernel {
               store(team, factors_, load(team, t[kFactorTable], in_fours_));
               const Tile last = wide_.result(written);
               sums.pairs = square_.result(sums.pairs);
-              if (!pipe_->plan().specialized()) pipe_->end_turn();
+              pipe_->end_turn();
               pipe_->release(1);
               join(dk_, sums.to_state, last, 1, of_writes);
             });

@@ -41,21 +41,14 @@ Parameters declared(Builder& b, const TrainingSpec& spec, const Signature& signa
 }  // namespace
 
 std::vector<Setting> settings_of(TrainingSpec& spec) {
-  return {{"dtype", spec.dtype},
-          {"g", spec.g},
-          {"beta", spec.beta},
-          {"keys", spec.keys},
-          {"values", spec.values},
-          {"padding", std::span(spec.padding)},
-          {"chunk", spec.chunk},
-          {"waves", spec.waves},
-          {"tune", spec.tune},
-          {"backward", spec.backward},
-          {"packed", spec.packed},
-          {"normalize", spec.normalize},
-          {"by_channel", spec.by_channel},
-          {"initial", spec.initial},
-          {"final", spec.final},
+  return {{"dtype", spec.dtype},         {"g", spec.g},
+          {"beta", spec.beta},           {"keys", spec.keys},
+          {"values", spec.values},       {"padding", std::span(spec.padding)},
+          {"chunk", spec.chunk},         {"waves", spec.waves},
+
+          {"backward", spec.backward},   {"packed", spec.packed},
+          {"normalize", spec.normalize}, {"by_channel", spec.by_channel},
+          {"initial", spec.initial},     {"final", spec.final},
           {"guarded", spec.guarded}};
 }
 
@@ -248,18 +241,13 @@ void Product::publish() const {
 }
 
 PipelinePlan training_pipeline(const Target& target, const Consumer& consumer,
-                               const std::vector<Stream>& streams, int reserved, bool alternate) {
+                               const std::vector<Stream>& streams, int reserved) {
   // The sweep has no registers for a swizzle's addresses, and the gradients no LDS for padding.
   const bool swizzles = consumer.spaced;
   if (!target.has(Feature::Tma))
     return {target, consumer, {.stages = 1, .swizzle = swizzles, .pad = swizzles ? 0 : 8}, streams};
   for (int stages = 4;; --stages) {
-    PipelinePlan plan(target, consumer,
-                      {.schedule = Schedule::Specialized,
-                       .engine = CopyEngine::Tma,
-                       .stages = stages,
-                       .alternate = alternate},
-                      streams);
+    PipelinePlan plan(target, consumer, {Schedule::Specialized, CopyEngine::Tma, stages}, streams);
     if (stages == 1 || plan.lds_bytes + reserved <= target.lds_bytes) return plan;
   }
 }

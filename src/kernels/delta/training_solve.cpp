@@ -12,7 +12,7 @@
 // Its entries are about 1 at most, so these operands are f16 whatever the inputs are.
 //
 //   1. K K', Q K' and the lengths of q and k
-//   2. for each head: the factors, by the first wave; P; X; and -H = -N X
+//   2. for each head: the factors, by the first wave; P; X; and for the backward pass, -H = -N X
 #include <numbers>
 
 #include "ir/math.h"
@@ -297,7 +297,7 @@ class SolveKernel {
     const Tile minus_n =
         lower_part(team, scaled_by(decays * products_[1], b_.real(-1)), o_.zero + 1);
     const Tile minus_l = minus_n * factors_along(team, gates, 1, c, 0);
-    const Tile left_n = settled(halves_.left(minus_n));
+    const Tile left_n = spec_.backward ? settled(halves_.left(minus_n)) : Tile();
     store(team, buffer(2), convert(minus_l, DType::F16));
 
     Tile x = halves_.left(own_blocks(minus_l));
@@ -311,16 +311,22 @@ class SolveKernel {
       y = across_halves(team, halves_.result(y), half);
       x = x + halves_.left(halves_.result(halves_(halves_.left(y), transposed(buffer(turn)))));
     }
-    store(team, buffer(turn), x);
-    halves_.publish();
-    const Tile minus_h = halves_(left_n, transposed(buffer(turn)));
+    Tile minus_h;
+    if (spec_.backward) {
+      store(team, buffer(turn), x);
+      halves_.publish();
+      minus_h = halves_(left_n, transposed(buffer(turn)));
+    }
+    const Tile inverse = widened_to_f32(x);
     Tile growth = zeros_in(team, x.layout().collapsed(1));
-    add_products(growth, widened_to_f32(x), widened_to_f32(x));
+    add_products(growth, inverse, inverse);
     growth = reduce_threads(team, growth, x.layout(), 1, std::plus());
-    store(team, buffer(2, spec_.dtype), convert(halves_.result(minus_h), spec_.dtype));
+    const int free = spec_.backward ? 2 : turn;
+    store(team, buffer(free, spec_.dtype),
+          convert(spec_.backward ? halves_.result(minus_h) : inverse, spec_.dtype));
     o_.flag_if(any_slot(growth, [](Value sum) { return (sum <= kLargestGrowth) ^ 1; }));
     team.sync();
-    write(2, 0);
+    write(free, 0);
     write(3, size_);
   }
 
@@ -350,10 +356,7 @@ ir::KernelDef build_solve(const Settings& settings, const Target& target) {
   const Shaped shape = solve_shape(spec, target);
   Builder b(format("delta_solve_{}_{}", name(spec.dtype), spec.chunk), &target);
   b.definition().block_size = shape.threads;
-  b.definition().min_waves = target.has(Feature::Wgmma) ? (spec.tune & 1   ? 2
-                                                           : spec.tune & 2 ? 4
-                                                                           : 3)
-                                                        : 0;
+  b.definition().min_waves = target.has(Feature::Wgmma) ? 3 : 0;
   SolveKernel(b, spec, shape).build();
   return std::move(b).finish();
 }

@@ -36,6 +36,9 @@ constexpr int kFirstGroupBarrier = 4;
 
 Shape sweep_block(const TrainingSpec& spec) { return {spec.waves * kWaveValues, spec.chunk}; }
 
+// Two spare the forward pass a barrier, but with more waves they would cost it a stage.
+int token_buffers(const TrainingSpec& spec) { return !spec.backward && spec.waves == 4 ? 2 : 1; }
+
 // TMA moves rows in eights. Elsewhere LDS has no room for one that is not read.
 int swept_rows(const Target& target) { return target.has(Feature::Tma) ? kSweepRows : kRowSum; }
 
@@ -53,9 +56,10 @@ PipelinePlan sweep_pipeline(const TrainingSpec& spec, const Target& target, Swee
       {on_axis(inner, spec.keys, spec.chunk), spec.dtype, {inner, 8}, mma.b()},
       square};
   if (sweep == Sweep::States) streams.resize(kQueryRows);
-  const int staged = 2 * block[0] * (spec.chunk + (spec.backward ? spec.keys : 0));
+  const int staged =
+      2 * block[0] * (token_buffers(spec) * spec.chunk + (spec.backward ? spec.keys : 0));
   return training_pipeline(target, {.threads = mma.threads(), .waits_for_products = true}, streams,
-                           staged + 1024, spec.tune & 4);
+                           staged);
 }
 
 class SweepKernel {
@@ -92,8 +96,9 @@ class SweepKernel {
           std::vector tokens = {tiles_[kKeyRows], tiles_[kGiven]};
           if (sweep_ != Sweep::States) tokens.push_back(tiles_[kQueryRows]);
           clear_other_tokens(team_, spec_, o_.sequence.length - chunk_ * size_, tokens);
-          take_chunk();
-          if (!staged_) pipe_->end_turn();
+          sweep_ == Sweep::Outputs ? take_for_outputs() : take_for_gradients();
+          for (Tile& piece : state_) piece = mma_.result(piece);
+          pipe_->end_turn();
           pipe_->release(0);
         });
         finish();
@@ -182,7 +187,7 @@ class SweepKernel {
     for (Tile& piece : state_) piece = ahead(scaled_by(piece, factor));
   }
 
-  // Starts the state's products with k, and for the output with q, and sets the state aside.
+  // Starts the state's products with k, and for the output with q, and then decays the state.
   void start_recall(Tile& with_keys, Tile& with_queries) {
     const int depth = in_turn_ ? size_ : spec_.keys;
     const Product deep(team_, spec_.dtype, mma_.c().shape(), depth);
@@ -209,6 +214,7 @@ class SweepKernel {
       if (sweep_ == Sweep::Outputs) with_queries = mma_.result(with_queries);
       team_.fence_schedule();
     }
+    if (in_turn_ || sweep_ == Sweep::States) decay();
   }
 
   Window kept_state(int piece) const {
@@ -236,7 +242,7 @@ class SweepKernel {
   void write_state() const {
     if (!staged_) return;
     sync_group();
-    for (int i = 0; spec_.backward && i < pieces(); ++i)
+    for (int i = 0; i < pieces(); ++i)
       send(part_from(state_staging_, {0, i * size_}), kept_state(i), 1);
   }
 
@@ -244,16 +250,18 @@ class SweepKernel {
     const Tile tile = convert(sums, spec_.dtype);
     const Window to = of_values(name, chunk_);
     if (!staged_) return store(team_, to, tile);
-    store(team_, token_staging_, tile);
+    SharedTile staged = token_staging_;
+    if (token_buffers(spec_) > 1)
+      staged.base = ir::advance(staged.base, (chunk_ & 1) * staged.layout.size_bytes());
+    store(team_, staged, tile);
     sync_group();
-    if (!spec_.packed) return send(token_staging_, to, 0);
+    if (!spec_.packed) return send(staged, to, 0);
     // A whole box would reach into the next sequence.
     const Layout own = Layout::spread({64, 64}, 0, 8, kGroupThreads);
     const Layout runs(own.threads() + Digits{{spec_.waves / 4, 0, 64}}, own.slots());
     b_.branch(
         o_.sequence.length - chunk_ * size_ < size_, {},
-        [&] { store(team_, to, load(team_.anew(), token_staging_, runs)); },
-        [&] { send(token_staging_, to, 0); });
+        [&] { store(team_, to, load(team_.anew(), staged, runs)); }, [&] { send(staged, to, 0); });
   }
 
   // `rows` is [keys, tokens].
@@ -264,54 +272,56 @@ class SweepKernel {
     }
   }
 
-  void take_chunk() {
-    const bool outputs = sweep_ == Sweep::Outputs;
-
+  // The forward pass needs no errors. Its matrix is (I + beta N)^-1, which gives beta E at once.
+  void take_for_outputs() {
     Tile x, y;
     start_recall(x, y);
-    if (staged_) pipe_->end_turn();
+    if (staged_ && token_buffers(spec_) == 1) sync_group();
+    const Tile undone = ahead(factors(kRowUndone)), v = ahead(given() * factors(kRowBeta));
+    x = mma_(mma_.left(multiply_add(mma_.result(x, 1), undone, v)), tiles_[kSolved]);
+    y = ahead(mma_.result(y, 1) * factors(kRowQuerySince));
+    const Tile until = ahead(factors(kRowKeyUntil));
+    x = mma_.result(x);
+    y = mma_(mma_.left(x), tiles_[kPairs], y);
+    start_update(mma_.left(x * until), transposed(tiles_[kKeyRows]));
+    write_tokens("out", scaled_by(mma_.result(y, pieces()), loss_ ? loss_ * o_.p["scale"] : loss_));
+  }
+
+  void take_for_gradients() {
+    Tile x, y;
+    start_recall(x, y);
     const auto left_given = [&] {
       return gain_ ? mma_.left(given()) : load(team_, tiles_[kGiven], mma_.a_in_registers());
     };
     // Two groups of waves hide each other's waits, and have fewer registers.
-    const bool side_by_side = !in_turn_ && spec_.waves == 4 && !(spec_.tune & 1);
+    const bool side_by_side = !in_turn_ && spec_.waves == 4;
     if (reverse() && side_by_side) y = mma_(left_given(), tiles_[kPairs]);
-    if (in_turn_ || sweep_ == Sweep::States) decay();
-
     write_state();
 
+    const Tile recalled = ahead(factors(reverse() ? kRowKeyUntil : kRowKeySince));
     if (!reverse()) {
-      const Tile since = ahead(factors(kRowKeySince)), v = ahead(given());
-      x = multiply_add(mma_.result(x, outputs ? 1 : 0), since, v);
-    } else if (!side_by_side) {
-      x = ahead(mma_.result(x) * factors(kRowKeyUntil));
-      x = mma_.result(mma_(left_given(), tiles_[kPairs], x));
-    } else {
-      const Tile until = ahead(factors(kRowKeyUntil));
+      const Tile v = ahead(given());
+      x = multiply_add(mma_.result(x), recalled, v);
+    } else if (side_by_side) {
       x = mma_.result(x);
-      x = multiply_add(x, until, mma_.result(y));
+      x = multiply_add(x, recalled, mma_.result(y));
+    } else {
+      x = ahead(mma_.result(x) * recalled);
+      x = mma_.result(mma_(left_given(), tiles_[kPairs], x));
     }
     x = ahead(x);
     x = mma_(mma_.left(x * factors(kRowBeta)), tiles_[kSolved], x);
     if (reverse()) start_update(mma_.left(given() * factors(kRowQuerySince)), tiles_[kQueryRows]);
-    if (outputs) y = ahead(mma_.result(y, 1) * factors(kRowQuerySince));
     const Tile lasting = ahead(factors(reverse() ? kRowUndone : kRowLasting));
     x = mma_.result(x, reverse() ? pieces() : 0);
-
-    if (outputs) y = mma_(mma_.left(x * factors(kRowBeta)), tiles_[kPairs], y);
     start_update(mma_.left(x * lasting), transposed(tiles_[kKeyRows]));
-    if (outputs)
-      write_tokens("out",
-                   scaled_by(mma_.result(y, pieces()), loss_ ? loss_ * o_.p["scale"] : loss_));
-    else
-      write_tokens(reverse() ? "dchanges" : "errors", x);
-    for (Tile& piece : state_) piece = mma_.result(piece);
+    write_tokens(reverse() ? "dchanges" : "errors", x);
   }
 
-  SharedTile staging(Shape shape, int inner, bool needed) const {
-    if (!needed) return {};
+  SharedTile staging(Shape shape, int inner, int buffers) const {
+    if (!staged_ || buffers == 0) return {};
     const SharedLayout layout = SharedLayout::for_tma(shape, inner, spec_.dtype);
-    return {b_.allocate_lds(layout.size_bytes(), 1024), 0, layout};
+    return {b_.allocate_lds(int64_t{buffers} * layout.size_bytes(), 1024), 0, layout};
   }
 
   Builder& b_;
@@ -326,9 +336,8 @@ class SweepKernel {
   bool staged_ = mma_.atom().asynchronous;
   // There are no registers for more than one piece of the state as an operand.
   bool in_turn_ = !staged_ || spec_.keys > 128;
-  SharedTile token_staging_ = staging(mma_.c().shape(), 0, staged_);
-  SharedTile state_staging_ =
-      staging({mma_.c().shape()[0], spec_.keys}, 1, staged_&& spec_.backward);
+  SharedTile token_staging_ = staging(mma_.c().shape(), 0, token_buffers(spec_));
+  SharedTile state_staging_ = staging({mma_.c().shape()[0], spec_.keys}, 1, spec_.backward ? 1 : 0);
   std::unique_ptr<Pipeline> pipe_ =
       Pipeline::make(team_, sweep_pipeline(spec_, team_.target(), sweep_));
   Value group_ = team_.group(kGroupThreads), leads_ = equal(team_.thread() % kGroupThreads, 0);
