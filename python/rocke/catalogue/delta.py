@@ -51,6 +51,7 @@ def _spans(length: int, cu_seqlens: Any) -> list[Any]:
 def _batch(
     *tensors: Any, initial_state: Any = None, cu_seqlens: Any = None, **options: Any
 ) -> tuple[Real, Real, Real, Real]:
+    options.pop("training", None)  # it chooses kernels
     tokens = [real(each) for each in tensors]
     k, v = tokens[1:3]
     spans = _spans(len(v), cu_seqlens)

@@ -206,12 +206,12 @@ class GradientsKernel {
     keys_ = acquire(0);
     clear_other_tokens(team_, spec_, o_.sequence.length - first_, keys_);
     dq_ = dk_ = wide_.zeros();
-    Value unsound = b_.integer(0, DType::I1);
+    Value poison = b_.real(0);
     const Value first = o_.key_head * o_.all.group;
     b_.loop(first, first + o_.all.group, b_.integer(1),
-            dq_.carried() + dk_.carried() + pipe_->carried() + Carried{&unsound},
-            [&](Value head) { unsound = unsound | take_head(head); });
-    o_.flag_if(unsound);
+            dq_.carried() + dk_.carried() + pipe_->carried() + Carried{&poison},
+            [&](Value head) { poison = fma(take_head(head), 0.0, poison); });
+    o_.flag_if(ir::is_not_finite(poison));
     write_keys();
     // TMA is to overwrite what these threads wrote.
     if (pipe_->plan().specialized()) b_.op(Opcode::FenceAsync);
@@ -296,7 +296,7 @@ class GradientsKernel {
     return window;
   }
 
-  // Gives whether anything overflowed.
+  // Gives a sum of some dg, which anything that overflowed has reached.
   Value take_head(Value head) {
     const Terms terms = take_values(head);
     const Team team = team_.anew();
@@ -358,7 +358,7 @@ class GradientsKernel {
     dk_ = wide_.result(dk_);
     write_gate(whole() ? "dg" : "dg_parts", b_.integer(spec_.keys / width_), block_,
                dg.transposed(), team.thread() < size_ / tokens.slot_count());
-    return any_slot(dg, ir::is_not_finite);
+    return reduce_slots(dg, 1, std::plus()).slots(0, 1);
   }
 
   void write_keys() const {
