@@ -1,6 +1,10 @@
 // The op gated_delta_rule_backward, and the launches of the kernels of training.h.
 #include "kernels/delta/training.h"
 
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"
 #include "kernels/common/views.h"

@@ -20,6 +20,9 @@
 //   2. M1 and M2 go to LDS, as do the sums for dg and dbeta
 //   3. the products of M1 and M2, and dg
 //   4. after the last head, the gradient of normalising
+#include <algorithm>
+#include <utility>
+
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/delta/rule.h"
@@ -171,18 +174,18 @@ class GradientsKernel {
     chunk_ = at[0] - o_.sequence.first_place;
     first_ = chunk_ * size_;
     std::vector<Loader> loaders;
-    for (const std::string_view name :
+    for (const std::string name :
          {"q", "k", "dout", "dchanges", "errors", "states", "dstates", "factors"})
       loaders.emplace_back([this, name](Value step, const Team&, const Layout&) {
-        if (name.size() == 1) return of_keys(name.data());
+        if (name.size() == 1) return of_keys(name.c_str());
         const Value head =
             o_.key_head * o_.all.group + min(step / value_blocks(), o_.all.group - 1);
         if (name == "factors")
           return o_.of_chunk("factors", head, chunk_, {b_.integer(kChunkRows), b_.integer(size_)},
                              {o_.zero, o_.zero}, {copied_rows(team_.target()), size_});
         const Value block = step % value_blocks();
-        if (!name.ends_with("states")) return of_values(name.data(), head, block);
-        return turned(o_.of_chunk(name.data(), head, chunk_, {o_.values, o_.all.keys},
+        if (!name.ends_with("states")) return of_values(name.c_str(), head, block);
+        return turned(o_.of_chunk(name.c_str(), head, chunk_, {o_.values, o_.all.keys},
                                   {block * depth_, block_ * width_}, {depth_, width_}));
       });
     b_.branch(b_.op(Opcode::CmpUlt, {first_, o_.sequence.length}), pipe_->carried(),

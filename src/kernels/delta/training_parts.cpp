@@ -1,4 +1,6 @@
 // What the kernels of training.h share.
+#include <algorithm>
+
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/common/checks.h"

@@ -13,6 +13,7 @@
 //
 //   1. K K', Q K' and the lengths of q and k
 //   2. for each head: the factors, by the first wave; P; X; and for the backward pass, -H = -N X
+#include <algorithm>
 #include <numbers>
 
 #include "ir/math.h"

@@ -15,6 +15,8 @@
 // Those three wait for each other. All else is placed where asynchronous products hide it. The
 // forward pass writes its output. The backward pass has workgroups for both directions, which write
 // the state as each chunk meets it, and E or W.
+#include <algorithm>
+
 #include "ir/math.h"
 #include "kernels/common/access.h"
 #include "kernels/delta/training.h"

@@ -13,6 +13,7 @@
 //     E forward, W backward      forward, then backward
 //
 // Some lanes share each line of the state, and keep it in registers.
+#include <algorithm>
 #include <cfloat>
 
 #include "ir/math.h"
