@@ -345,13 +345,13 @@ class _Deterministic(torch.autograd.Function):  # type: ignore[misc]
             "attention", dict(zip(_TENSORS, tensors)), ctx.options | {"return_lse": True}
         )
         ctx.save_for_backward(out, lse, *tensors)
-        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         given = dict(zip(("out", "lse", *_TENSORS), ctx.saved_tensors)) | ctx.options
-        found = gradients(grad, None, ctx.wanted, given, deterministic=True)
+        found = gradients(dout, dlse, ctx.wanted, given, deterministic=True)
         return *(found.get(name) for name in _TENSORS), None
 
 

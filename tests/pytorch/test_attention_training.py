@@ -225,3 +225,16 @@ def test_scores_that_a_mask_replaces_have_no_gradient(place):
     operands = learned(place, *[(2, 2, 9, 16)] * 3, dtype=torch.float32)
     done = Compiled(attend, fullgraph=True).check_gradients(*operands, hidden)
     assert done.fused == ["attention: bias"]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_lse_of_flash_attention_has_a_gradient(place, deterministic):
+    q, k, v = qkv(place)
+    _, lse, _ = flash_attn.flash_attn_func(
+        q, k, v, deterministic=deterministic, return_attn_probs=True
+    )
+    wide = [each.detach().double().requires_grad_() for each in (q, k)]
+    exact = (torch.einsum("bqhd,bkhd->bhqk", *wide) / KEYS**0.5).logsumexp(-1)
+    pairs = zip(torch.autograd.grad(lse.sum(), (q, k)), torch.autograd.grad(exact.sum(), wide))
+    for found, expected in pairs:
+        assert (found - expected).abs().max() < BOUNDS[q.dtype] * expected.abs().max()
