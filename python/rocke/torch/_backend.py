@@ -20,7 +20,7 @@ from rocke.devices import warn
 from rocke.torch._fusion import Report, fuse
 from rocke.torch._fusion.gradient_sums import GradientSums
 from rocke.torch._fusion.graph import Left
-from rocke.torch._trace import records_gradients, traced
+from rocke.torch._trace import records_gradients, rehearsal, traced
 
 
 def backend(
@@ -61,13 +61,15 @@ def backend(
         return compiled
 
     try:
-        trace = traced(module, inputs, training)
+        with rehearsal():
+            trace = traced(module, inputs, training)
     except Left as reason:
         warn(f"rocke leaves a whole graph to PyTorch: {reason}.")
         report = Report()
         report.left["graph", str(reason)] = 1
         return finish(module)
-    report = fuse(trace)
+    with rehearsal():
+        report = fuse(trace)
     if not report.fused:
         return finish(module)
     # The trace holds autocast's casts already.

@@ -4,15 +4,19 @@ Such a trace lies below autograd, so it lacks all that only changes gradients. W
 recorded, the trace gets that back, and autograd can differentiate it as it would the original.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.autograd import grad_mode
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
@@ -33,8 +37,31 @@ _METHODS_ABOUT_GRADIENTS = {"register_hook", "requires_grad_", "retain_grad", "b
 
 
 def records_gradients(module: GraphModule) -> bool:
-    made = [n.meta.get("example_value") for n in module.graph.nodes if n.op != "placeholder"]
-    return any(getattr(each, "grad_fn", None) for each in tree_leaves(made))
+    """A call's results do not always tell: x[i] = y has none, and autocast reuses its casts."""
+
+    def examples(nodes: Sequence[Node]) -> list[Any]:
+        return list(tree_leaves([each.meta.get("example_value") for each in nodes]))
+
+    enabled, inferring = torch.is_grad_enabled(), 0
+    for node in module.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            enabled = node.args[0]
+        elif node.target in (grad_mode._enter_inference_mode, grad_mode._exit_inference_mode):
+            inferring += 1 if node.target is grad_mode._enter_inference_mode else -1
+        elif node.op not in ("placeholder", "output"):
+            operands = examples(node.all_input_nodes) if enabled and not inferring else []
+            if any(getattr(each, "requires_grad", False) for each in operands):
+                return True
+            if any(getattr(each, "grad_fn", None) for each in examples([node])):
+                return True
+    return False
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Hides fake tensors from the caller's checkpoint or hooks, and from the search for NaNs."""
+    with _disable_saved_tensors_hooks_during_tracing(), torch.autograd.set_detect_anomaly(False):
+        yield
 
 
 def traced(module: GraphModule, inputs: Sequence[Any], training: bool) -> GraphModule:
@@ -44,7 +71,8 @@ def traced(module: GraphModule, inputs: Sequence[Any], training: bool) -> GraphM
     if module.state_dict():
         raise Left("it holds tensors that are not its inputs")
     mode = detect_fake_mode(inputs)
-    fakes = [mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs]
+    # They are fake already where DistributedDataParallel has cut the graph into pieces.
+    fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not is_fake(x) else x for x in inputs]
     state = _global_state()
     with torch.set_grad_enabled(state[0]), mode, enable_python_dispatcher():
         trace = _trace(module, [_stand_in(each, training) for each in fakes], training)[0]
@@ -118,9 +146,11 @@ class _Recording(PropagateUnbackedSymInts):  # type: ignore[misc]
         return self._call(super().call_method, target, args, keywords)
 
     def _call(self, how: Any, target: Any, *given: Any) -> Any:
-        versions = []
+        versions, originals = [], {}
         if not torch.is_grad_enabled():
-            given = tree_map_only(Tensor, self._detach, given)
+            before, given = given, tree_map_only(Tensor, self._detach, given)
+            pairs = zip(tree_leaves(given), tree_leaves(before))
+            originals = {id(new): old for new, old in pairs if new is not old}
             tensors = (each for each in tree_leaves(given) if isinstance(each, Tensor))
             versions = [(t, t._version) for t in tensors if _memory(t) in self._detached]
         graph = proxy_tensor.get_proxy_mode().tracer.graph
@@ -134,6 +164,9 @@ class _Recording(PropagateUnbackedSymInts):  # type: ignore[misc]
             raise Left("under no_grad, it writes to a tensor that needs a gradient")
         if self._python_formulas(made) > _library_calls_after(graph, last):
             raise Left(f"{target} has a backward pass of its own that a trace would lose")
+        # A call with nothing to do, such as contiguous(), gives back its operand, gradient and all.
+        if any(id(each) in originals for each in tree_leaves(made)):
+            return tree_map(lambda each: originals.get(id(each), each), made)
         return made
 
     def _detach(self, tensor: Tensor) -> Tensor:
@@ -202,7 +235,9 @@ def _memory(tensor: Tensor) -> StorageWeakRef:
 def _is_special(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return type(value) not in PLAIN or value.layout != torch.strided or value.is_nested
+    return (
+        type(value) not in (*PLAIN, FakeTensor) or value.layout != torch.strided or value.is_nested
+    )
 
 
 def _global_state() -> tuple[bool, ...]:

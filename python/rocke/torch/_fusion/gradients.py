@@ -17,19 +17,32 @@ def needs_gradient(node: Node) -> bool:
 
 
 def mark_all(graph: fx.Graph) -> None:
-    """From the inputs' marks. No pattern sees through a `detach` that stops a gradient."""
+    """From the inputs' marks."""
     for node in graph.nodes:
-        if node.op == "call_function":
+        if node.op == "call_function" or (node.op == "placeholder" and not needs_gradient(node)):
             mark(node)
-            node.meta["opaque"] |= name_of(node) == "detach" and needs_gradient(node.args[0])
 
 
 def mark(node: Node) -> None:
-    """It errs towards yes: any float that is written may be given a value that needs one."""
-    flows = name_of(node) != "detach" and any(map(needs_gradient, node.all_input_nodes))
+    """It errs towards yes: any float that is written may be given a value that needs one.
+
+    No pattern sees through a `detach` that stops a gradient.
+    """
+    flows = any(map(needs_gradient, node.all_input_nodes))
+    if flows and name_of(node) == "detach":
+        flows, node.meta["opaque"] = False, True
     results = (each for each in tree_leaves(value(node)) if isinstance(each, Tensor))
     floats = any(each.is_floating_point() or each.is_complex() for each in results)
     node.meta["needs_gradient"] = floats and (flows or node.meta.get("written"))
+
+
+def reached(graph: fx.Graph) -> set[Node]:
+    """The nodes that a backward pass goes through."""
+    found = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if needs_gradient(node) and (node.meta.get("written") or not found.isdisjoint(node.users)):
+            found.add(node)
+    return found
 
 
 def try_backward(op: Callable[..., Any], args: Any, keywords: Any) -> None:

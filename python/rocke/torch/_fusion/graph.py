@@ -206,6 +206,9 @@ class Graph:
         """The users of `old` get `new`, in old's shape and type. What only it needed is erased."""
         if is_tensor(old):
             new = self.cast(self.reshape(new, shape(old)), dtype(old))
+            # One operand that needs a gradient makes all of an op's results need one.
+            if gradients.needs_gradient(new) and not gradients.needs_gradient(old):
+                new = self.call(aten.detach.default, new)
         old.replace_all_uses_with(new)
         self.erase(old)
 

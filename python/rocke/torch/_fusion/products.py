@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from rocke.torch._fusion.chains import Chain, activation_of, chains_after, keywords_of
-from rocke.torch._fusion.gradients import needs_gradient
+from rocke.torch._fusion.gradients import needs_gradient, reached
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.nodes import (
     FLOATS,
@@ -203,8 +203,11 @@ def _has_rows(taken: dict[str, Any]) -> bool:
 
 def shared_inputs(graph: Graph) -> None:
     groups: defaultdict[Any, list[Node]] = defaultdict(list)
-    for node in filter(_is_linear, graph.nodes("rocke.gemm")):
-        groups[_sharing(node)].append(node)
+    linear = list(filter(_is_linear, graph.nodes("rocke.gemm")))
+    # Joined to one that is trained, a weight that gets no gradient would get zeros.
+    trained = reached(linear[0].graph) if linear else set()
+    for node in linear:
+        groups[_sharing(node), node in trained].append(node)
     group_of = {node: group for group in groups.values() for node in group}
 
     def join(first: Node) -> None:
