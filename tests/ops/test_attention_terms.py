@@ -118,3 +118,14 @@ def test_what_has_no_gradient_is_refused(options, message):
     q, lse = np.zeros((1, 4, 2, 32), F16), np.zeros((1, 2, 4), np.float32)
     with pytest.raises((TypeError, ValueError), match=message):
         ops.attention_bias_backward(*[q] * 5, lse, device="emu:gfx942", **options)
+
+
+def test_a_token_of_no_sequence_cannot_spoil_the_gradient_of_sinks(device):
+    q, k, v, dout = np.random.default_rng(0).standard_normal((4, 20, 2, 16)).astype(F16)
+    starts = np.array([2, 9, 15], np.int32)
+    how = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "sinks": np.ones(2, np.float32)}
+    kept = q, k, v, *ops.attention(q, k, v, return_lse=True, **how, device=device)
+    clean = ops.attention_bias_backward(dout, *kept, of="sinks", **how, device=device)
+    dout[[0, 17]] = np.nan
+    spoiled = ops.attention_bias_backward(dout, *kept, of="sinks", **how, device=device)
+    assert clean.all() and (spoiled == clean).all()

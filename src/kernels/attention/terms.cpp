@@ -359,7 +359,12 @@ ir::KernelDef build_sink_terms(const TermSpec& spec, const Target& target) {
   Value sum = b.real(0);
   b.loop(team.thread(), a.length_q, b.integer(kSinkThreads), {&sum}, [&](Value token) {
     const Value lse = a[Role::Lse].load({batch, head, token});
-    const Value delta = a[Role::Stats].load(place_of(Statistic::Delta, batch, head, token));
+    Value delta = a[Role::Stats].load(place_of(Statistic::Delta, batch, head, token));
+    if (spec.has(Role::StartsQ)) {  // at a token of no sequence, dout may hold anything
+      const Value first = a.clamped(Role::StartsQ, {b.integer(0)}, 0, a.length_q);
+      const Value end = a.clamped(Role::StartsQ, {a.batch}, 0, a.length_q);
+      delta = select(equal(delta, delta) | ((token >= first) & (token < end)), delta, 0.0);
+    }
     const Value weight = select(equal(sink, lse), 1.0, ir::exp(sink - lse));
     sum = select(equal(sink, kHidden), sum, fma(weight, delta, sum));
   });

@@ -182,7 +182,7 @@ class TermPlanner {
 
  private:
   void add_sinks() {
-    Problem rows = t_.p.only({Role::Lse, Role::Stats, Role::Sinks});
+    Problem rows = t_.p.only({Role::Lse, Role::Stats, Role::Sinks, Role::StartsQ, Role::StartsK});
     rows.dropout = t_.p.dropout;
     TermSpec spec{rows.spec({})};
     spec.dims = {1, 1};
