@@ -14,6 +14,7 @@ set(ROCKE_APART "" CACHE STRING "Folders of src/ to compile file by file, withou
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Dependencies)
+include(Embed)
 include(Flags)
 include(Layers)
 include(Libraries)

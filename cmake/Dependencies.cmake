@@ -35,6 +35,8 @@ find_package(fmt 8 QUIET)
 rocke_need(fmt_FOUND "fmt 8 or later" libfmt-dev fmt)
 find_package(nlohmann_json 3.10 QUIET)
 rocke_need(nlohmann_json_FOUND "nlohmann/json 3.10 or later" nlohmann-json3-dev nlohmann_json)
+find_package(ZLIB QUIET)
+rocke_need(ZLIB_FOUND zlib zlib1g-dev zlib)
 set(missing_for_core "${missing}")
 include(StaticLLVM)
 # Without Python or the tests, a machine that has no LLVM can still build the core.

@@ -8,7 +8,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set(installed rocke_core)
-set(modules "rocke-core|-lrocke_core -lstdc++ -lm -pthread -ldl|Builds GPU kernels as LLVM IR")
+set(modules "rocke-core|-lrocke_core -lz -lstdc++ -lm -pthread -ldl|Builds GPU kernels as LLVM IR")
 if(ROCKE_COMPILER_BUILT)
   list(APPEND installed rocke rocke_lean rocke-bundle rocke-replay)
   list(APPEND modules "rocke|-lrocke|Builds, compiles and launches GPU kernels"

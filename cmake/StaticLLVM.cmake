@@ -29,15 +29,13 @@ rocke_need(llvm_archives "LLVM 22 with its static libraries${given}" llvm-22-dev
 rocke_need(lld_archives "the static libraries of LLD 22" "liblld-22-dev lld-22" lld=22)
 
 # A wheel may rely on the system's zlib, but not on its zstd.
-find_library(ROCKE_ZLIB NAMES z HINTS "${llvm_libdir}")
-rocke_need(ROCKE_ZLIB zlib zlib1g-dev zlib)
 find_library(ROCKE_ZSTD NAMES libzstd.a zstd HINTS "${llvm_libdir}")
 rocke_need(ROCKE_ZSTD zstd libzstd-dev zstd-static)
 
 add_library(rocke_llvm INTERFACE)
 target_include_directories(rocke_llvm SYSTEM INTERFACE "${llvm_includedir}")
 target_link_libraries(rocke_llvm INTERFACE -Wl,--start-group ${lld_archives} ${llvm_archives}
-                      -Wl,--end-group "${ROCKE_ZLIB}" "${ROCKE_ZSTD}")
+                      -Wl,--end-group ZLIB::ZLIB "${ROCKE_ZSTD}")
 
 # LLD links these archives in a second; GNU ld takes a minute.
 if(EXISTS "${llvm_bindir}/ld.lld")

@@ -7,6 +7,7 @@ foreach(layer support target ir passes tile kernels emit lang dispatch recipe)
   list(APPEND core ${layer})
 endforeach()
 target_compile_definitions(rocke_support PRIVATE ROCKE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(rocke_support PRIVATE ZLIB::ZLIB)
 # A bundle names the sources that built its kernels: those of the layers up to the language.
 set(builders support target ir passes tile kernels lang)
 list(TRANSFORM builders APPEND /*)
@@ -30,7 +31,7 @@ rocke_layer(capi/core ${core} ${door})
 add_library(rocke_core STATIC)
 rocke_take_objects(rocke_core ${core_objects} rocke_capi_base rocke_capi_core)
 # A C program's link does not bring the C++ runtime by itself.
-target_link_libraries(rocke_core INTERFACE stdc++ m Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(rocke_core INTERFACE stdc++ m z Threads::Threads ${CMAKE_DL_LIBS})
 rocke_public(rocke_core core)
 
 if(NOT ROCKE_COMPILER_BUILT)
@@ -63,14 +64,14 @@ foreach(part runtime lean full)
   rocke_layer(capi/${part} ${core} ${upper} ${door})
 endforeach()
 
-# These are most of librocke_runtime.so, and spend their time in the layers below them.
+# These are most of librocke_runtime.so, and do little in a launch that repeats.
 if(NOT ROCKE_SANITIZE)
   set(small -Os)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
     # GCC takes a function that is not inlined to cost less than it does with its unwind tables.
     set(small -Oz --param=uninlined-function-insns=20 --param=max-inline-insns-size=1)
   endif()
-  foreach(layer ir passes tile kernels emit lang dispatch recipe serve)
+  foreach(layer support target ir passes tile kernels emit lang dispatch recipe serve)
     target_compile_options(rocke_${layer} PRIVATE "$<$<CONFIG:Release>:${small}>")
   endforeach()
   # Each lambda that a std::function holds would bring its type's name.
@@ -92,7 +93,7 @@ rocke_take_objects(rocke_parts ${core_objects} rocke_runtime rocke_ops rocke_ser
 rocke_shared_library(rocke_lean runtime runtime_exports.map)
 set_target_properties(rocke_lean PROPERTIES OUTPUT_NAME rocke_runtime)
 target_link_libraries(rocke_lean PRIVATE rocke_capi_base rocke_capi_runtime rocke_capi_lean
-                                         rocke_parts)
+                                         rocke_parts ZLIB::ZLIB)
 if(NOT ROCKE_SANITIZE AND NOT ROCKE_SANITIZE_THREADS)
   target_link_options(rocke_lean PRIVATE $<$<CONFIG:Release>:-s>)
   if(EXISTS "${PROJECT_BINARY_DIR}/linker/ld.lld")

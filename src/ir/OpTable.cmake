@@ -1,10 +1,11 @@
-# Turns ops.json into two includes: its text as a string, and the enumerators of Opcode.
+# Turns ops.json into two includes: its compressed text, and the enumerators of Opcode.
 set(table "${CMAKE_CURRENT_LIST_DIR}/ops.json")
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
 
 file(READ "${table}" text)
-file(CONFIGURE OUTPUT "${generated}/ops.inc" CONTENT "R\"json(@text@)json\"\n" @ONLY)
+rocke_gzipped(literal "${text}")
+file(CONFIGURE OUTPUT "${generated}/ops.inc" CONTENT "@literal@\n" @ONLY)
 
 # The matrix ops come last. Atoms find them by name, so a new one recompiles almost nothing.
 string(FIND "${text}" "\n  \"mfma_" matrix_ops)

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/error.h"
+#include "support/gunzip.h"
 #include "support/text.h"
 
 namespace rocke::ir {
@@ -13,7 +14,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kTableText =
+using namespace std::string_view_literals;
+
+constexpr std::string_view kCompressedTable =
 #include "ops.inc"
     ;
 
@@ -165,7 +168,7 @@ bool TypeSet::contains(Type type) const {
 const std::vector<OpInfo>& op_table() {
   static const std::vector<OpInfo> table = [] {
     std::vector<OpInfo> ops;
-    const Json entries = Json::parse(kTableText);
+    const Json entries = Json::parse(gunzip(kCompressedTable));
     for (const auto& [name, entry] : entries.items())
       ops.push_back(parse_op(static_cast<Opcode>(ops.size()), name, entry));
     return ops;
