@@ -69,7 +69,7 @@ void rank_configs(Plan& plan, const Machine& machine) {
   plan.reason = format("the least modelled time on {} with {} compute units", machine.target.name,
                        machine.compute_units);
   if (plan.ranking[0].settled)
-    plan.reason = "the quickest of its kind, measured in chains of kernels";
+    plan.reason = "the least modelled time, of the kind that measured quickest in long runs";
   const lang::Program* program = lang::program_of(call.operation());
   if (program && program->configs.empty()) {
     plan.reason = "the kernel has no configs to choose from";
