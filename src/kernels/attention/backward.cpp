@@ -236,7 +236,6 @@ class SweepKernel {
     const auto accumulate = [&](const std::function<void()>& meanwhile) {
       for (const int i : {1, 0}) {
         if (!gradients_[i]) continue;
-        if (i == 0 && dq_) dq_->hand_over(weights[0]);
         const SharedTile b =
             plan_.weighted[i] == plan_.passing[i] ? passing[i] : acquire_rows(plan_.weighted[i]);
         s.sums[i] = (*gradients_[i])(weights[i], transposed(b), s.sums[i]);
@@ -248,6 +247,8 @@ class SweepKernel {
     if (dq_) {
       const Passing last = work.at(max(step - 1, 0));
       b_.when(step > 0, [&] { dq_->meet(); });
+      // Starting a product can hold a wave up, and the other group waits for this.
+      dq_->hand_over(weights[0]);
       b_.branch((step > 0) & dq_->is_due(work, last), s.sums[0].carried() + s.sums[1].carried(),
                 [&] {
                   const Tile dq = start_dq(s, step);

@@ -120,7 +120,7 @@ struct SweepDemand {
 
     const int repeats = target.has(Feature::WmmaRepeated) ? 2 : 1;
     const bool elaborate = (spec.has(Role::Bias) && !spec.bias_by_key && !config.bias_ring) ||
-                           spec.has(Role::Blocks) || spec.softcap;
+                           (spec.has(Role::Blocks) && !spec.specialized()) || spec.softcap;
     const int narrowest =
         std::min(spec.tensors[Role::K].memory.width, spec.tensors[Role::V].memory.width) * size / 2;
     const bool through_team =
@@ -284,7 +284,7 @@ class BackwardChoice {
     const double atomics = !config.fused
                                ? 0
                                : (relays(spec_) ? 1e3 : 12e3) * width +
-                                     (config.ordered ? (relays(spec_) ? 0.25e6 : 0.75e6) : 0);
+                                     (config.ordered ? (relays(spec_) ? 0.25e6 : 0.35e6) : 0);
     const double start = config.persistent ? 3.0e6 : config.fused ? 7e6 : 5.4e6;
     return {
         std::max(chain / sharers, demand.products / efficiency_) * (config.persistent ? 1.04 : 1) +

@@ -193,12 +193,13 @@ class BackwardPlanner {
         passes.get(settings.text(), target, [&] { return backward_pass(spec, target); });
     const int resident = planner_.machine.compute_units * resident_workgroups(config);
     double workgroups = count_jobs(problem, config, pass->side, pass->parts, resident);
-    // Where tiles differ in length, the last jobs are in order of it and fill the GPU twice.
+    // Where tiles differ in length, the last jobs are in order of it and fill the GPU twice. The
+    // relay kernel gains more from having fewer heads in L2.
     if (std::min(p_.left, p_.right) < kUnlimited && !config.persistent && workgroups > 0 &&
         workgroups <= INT32_MAX) {
       const int64_t lanes = static_cast<int64_t>(workgroups) / problem.tiles;
-      const int64_t fewest =
-          std::min(ceil_div<int64_t>(2 * resident, problem.tiles), lanes);
+      const int fills = relays(spec) ? 1 : 2;
+      const int64_t fewest = std::min(ceil_div<int64_t>(fills * resident, problem.tiles), lanes);
       problem.last_band = fewest + (lanes - fewest) % problem.band;
     }
     if (config.together) workgroups = count_jobs_together(problem, spec);
