@@ -12,6 +12,8 @@ using ir::Value;
 // No sequence is longer, and a window's side of kUnlimited reaches past any. Sums of these fit i32.
 inline constexpr int kMaxLength = 1 << 29;
 inline constexpr int kUnlimited = 1 << 30;
+// So far before the start that it sees nothing. Rows past the end take it.
+inline constexpr int kBlindToken = -kUnlimited - kMaxLength;
 
 // The leading bits of dropout's threshold, each of which is an argument; see dropout.h.
 inline constexpr int kKeepBits = 8;

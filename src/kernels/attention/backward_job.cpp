@@ -12,9 +12,6 @@ namespace {
 
 using namespace tile;
 
-// So far before the start that it sees nothing. Rows past the end take it.
-constexpr int kBlindToken = -kUnlimited - kMaxLength;
-
 // A pair, to nearest even. A NaN among sums of 16-bit products has no low bits that could carry, so
 // this needs no test for one.
 Value rounded_sums(Value pair, DType dtype) {

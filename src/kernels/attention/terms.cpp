@@ -256,7 +256,6 @@ class TermsKernel {
 
   // Hides what is outside the band, the sequence or its range of keys.
   void cut(Tile& logits, const Job& job, Value key) const {
-    constexpr int kBlind = -kUnlimited - kMaxLength;  // a query so early that it sees nothing
     const Band band(a_, job.sequence, Side::Queries);
     const Point own = team_.origin(scores());
     const Value last = job.first_row + height_ - 1;
@@ -264,7 +263,7 @@ class TermsKernel {
               [&] {
                 const auto token = [&](int offset) {
                   const Value row = job.first_row + own[0] + offset;
-                  return select(row < job.rows, row, kBlind);
+                  return select(row < job.rows, row, kBlindToken);
                 };
                 logits = band.apply(logits, token, key + own[1]);
               });

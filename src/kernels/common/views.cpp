@@ -33,6 +33,19 @@ TensorArg with_axis(TensorArg tensor, int axis) {
   return tensor;
 }
 
+std::optional<TensorArg> merged_axes(TensorArg tensor, int first, int count) {
+  std::vector<JointAxis> axes;
+  for (; count > 0; --count, tensor = without_axis(tensor, first))
+    axes.push_back({tensor.size(first), {tensor.stride(first)}});
+  axes = folded(std::move(axes));
+  if (axes.size() > 1) return std::nullopt;
+  tensor = with_axis(tensor, first);
+  if (axes.empty()) return tensor;
+  tensor.shape[first] = axes[0].size;
+  tensor.strides[first] = axes[0].strides[0];
+  return tensor;
+}
+
 TensorArg without_axis(TensorArg tensor, int axis) {
   axis = tensor.from_start(axis);
   tensor.shape.erase(tensor.shape.begin() + axis);

@@ -19,6 +19,8 @@ TensorArg with_axis(TensorArg tensor, int axis);
 TensorArg without_axis(TensorArg tensor, int axis);
 // An axis as two, of which the second has `inner` elements.
 TensorArg split_axis(TensorArg tensor, int axis, int64_t inner);
+// `count` axes from `first` as one, if their strides allow that. One of one element has stride 0.
+std::optional<TensorArg> merged_axes(TensorArg tensor, int first, int count);
 TensorArg stretched(const TensorArg& tensor, const Extents& shape);
 // With integers of the same size for its elements.
 TensorArg as_bits(TensorArg tensor);

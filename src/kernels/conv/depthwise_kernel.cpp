@@ -2,6 +2,7 @@
 #include "kernels/conv/depthwise.h"
 #include "support/error.h"
 #include "support/numbers.h"
+#include "tile/widen.h"
 
 namespace rocke {
 namespace {

@@ -5,6 +5,7 @@
 #include "ir/math.h"
 #include "kernels/elementwise/copy.h"
 #include "support/error.h"
+#include "tile/widen.h"
 
 namespace rocke {
 
@@ -62,18 +63,6 @@ void Images::write(Offset offset, Value inside, Value values) const {
   for (int first = 0; first < values.type().count; first += each)
     base_.builder->op(Opcode::BufferStore,
                       {buffer_, to.offset + first * bytes(dtype()), slice(values, first, each)});
-}
-
-Value floats_in(Value words, DType dtype) {
-  const int count = words.type().count * 4 / bytes(dtype);
-  if (dtype != DType::BF16)
-    return convert(bitcast(words, ir::Type::vector(dtype, count)), DType::F32);
-  // One instruction for each, where LLVM would first take the word apart.
-  std::vector<Value> each;
-  for (int i = 0; i < count / 2; ++i)
-    for (const Value high : {slice(words, i) << 16, slice(words, i) & -65536})
-      each.push_back(bitcast(high, DType::F32));
-  return ir::pack(each);
 }
 
 std::string_view obstacle_to_images(const ConvProblem& problem) {

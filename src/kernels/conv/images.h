@@ -38,9 +38,6 @@ class Images {
   ir::Value base_, buffer_;
 };
 
-// The elements of `dtype` that the words hold, as f32.
-ir::Value floats_in(ir::Value words, DType dtype);
-
 // Why the problem's x and y cannot be Images, or nothing. A single spatial axis counts as the rows.
 std::string_view obstacle_to_images(const ConvProblem& problem);
 // The problem with two spatial axes.

@@ -91,16 +91,10 @@ std::array<Call, 2> activated_steps(const Call& call, Planner& planner) {
 
 // With its leading axes as rows, if they are evenly spaced and its columns are side by side.
 std::optional<TensorArg> as_one_matrix(const TensorArg& tensor) {
-  std::vector<JointAxis> rows;
-  for (int axis = 0; axis + 1 < tensor.rank(); ++axis)
-    rows.push_back({tensor.size(axis), {tensor.stride(axis)}});
-  rows = folded(std::move(rows));
-  if (rows.size() != 1 || tensor.stride(-1) != 1 || rows[0].strides[0] < tensor.size(-1))
+  const std::optional<TensorArg> rows = merged_axes(tensor, 0, tensor.rank() - 1);
+  if (!rows || rows->size(0) == 1 || rows->stride(1) != 1 || rows->stride(0) < rows->size(1))
     return std::nullopt;
-  return TensorArg{tensor.address,
-                   tensor.dtype,
-                   {rows[0].size, tensor.size(-1), 1, 1},
-                   {rows[0].strides[0], 1, 0, 0}};
+  return with_axis(with_axis(*rows, 2), 3);
 }
 
 // The whole call as one problem of the tiled kernel, if it can be one.

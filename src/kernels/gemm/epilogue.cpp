@@ -7,6 +7,7 @@
 #include "kernels/gemm/exact_dot.h"
 #include "kernels/gemm/groups.h"
 #include "tile/exchange.h"
+#include "tile/widen.h"
 
 namespace rocke {
 
@@ -40,9 +41,7 @@ std::array<Tile, 2> unpaired(const Team& team, const Tile& x) {
 Tile widened_pairs(const Tile& x) {
   return map(pinned_words(x.rearranged(x.layout(), 2)), [](Value pair) {
     if (pair.type().element != DType::BF16) return convert(pair, DType::F32);
-    const Value word = bitcast(pair, DType::I32);
-    return ir::pack(
-        std::array{bitcast(word << 16, DType::F32), bitcast(word & -65536, DType::F32)});
+    return floats_in(bitcast(pair, DType::I32), DType::BF16);
   });
 }
 

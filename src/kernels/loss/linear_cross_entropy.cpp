@@ -120,18 +120,8 @@ void check_loss(Call& call) {
 
 // With its first `axes` axes as one, if its strides allow that.
 std::optional<TensorArg> by_tokens(const TensorArg& tensor, int axes) {
-  std::vector<JointAxis> leading;
-  for (int axis = 0; axis < axes; ++axis)
-    leading.push_back({tensor.size(axis), {tensor.stride(axis)}});
-  leading = folded(std::move(leading));
-  if (leading.size() > 1) return std::nullopt;
-  const bool has_rows = axes < tensor.rank();
-  TensorArg flat = TensorArg::dense(
-      tensor.dtype, has_rows ? Extents{1, tensor.size(-1)} : Extents{1}, tensor.address);
-  if (has_rows) flat.strides[1] = tensor.stride(-1);
-  if (leading.empty()) return flat;
-  flat.shape[0] = leading[0].size;
-  flat.strides[0] = leading[0].strides[0];
+  std::optional<TensorArg> flat = merged_axes(tensor, 0, axes);
+  if (flat && flat->size(0) == 1) flat->strides[0] = flat->rank() > 1 ? flat->size(1) : 1;
   return flat;
 }
 

@@ -34,6 +34,7 @@
 #include "support/numbers.h"
 #include "tile/arithmetic.h"
 #include "tile/reduce.h"
+#include "tile/widen.h"
 
 namespace rocke {
 namespace {
@@ -190,15 +191,7 @@ class TokenLossKernel {
     return spec_.caps ? ir::tanh(x * spread(p_["inverse_cap"], x)) : x;
   }
 
-  // The upper bf16 of a word needs only a mask, where ptxas would move it down and up again.
-  Value values_of(Value words) const {
-    const auto type = ir::Type::vector(spec_.dtype, spec_.width());
-    if (spec_.dtype != DType::BF16) return capped(convert(bitcast(words, type), DType::F32));
-    std::vector<Value> all;
-    for (int i = 0; i < words_.count; ++i)
-      all.insert(all.end(), {slice(words, i) << 16, slice(words, i) & -65536});
-    return capped(bitcast(ir::pack(all), type.with_element(DType::F32)));
-  }
+  Value values_of(Value words) const { return capped(floats_in(words, spec_.dtype)); }
 
   Value power(Value u, Value largest) const {
     return ir::each(Opcode::Exp2, (u - spread(largest, u)) * spread(exponent_, u));

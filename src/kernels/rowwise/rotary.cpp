@@ -181,15 +181,7 @@ void add_turning(Planner& planner, const Call& call, const TensorArg& x, const T
 
 // With one axis in place of all but its last `kept`, if their strides allow that.
 std::optional<TensorArg> with_one_batch(const TensorArg& tensor, int kept) {
-  std::vector<JointAxis> axes;
-  TensorArg rest = tensor;
-  for (; rest.rank() > kept; rest = without_axis(rest, 0))
-    axes.push_back({rest.size(0), {rest.stride(0)}});
-  axes = folded(std::move(axes));
-  if (axes.size() > 1) return std::nullopt;
-  rest = with_axis(rest, 0);
-  if (!axes.empty()) rest.shape[0] = axes[0].size, rest.strides[0] = axes[0].strides[0];
-  return rest;
+  return merged_axes(tensor, 0, std::max(tensor.rank() - kept, 0));
 }
 
 void plan_with_norm(const Call& call, Planner& planner) {

@@ -10,6 +10,7 @@
 #include "support/numbers.h"
 #include "tile/exchange.h"
 #include "tile/tile_order.h"
+#include "tile/widen.h"
 
 namespace rocke {
 namespace {
@@ -25,15 +26,10 @@ Layout layout_of(const RowSpec& spec) {
           {{spec.width, 1, 1}, {config.chunks, 1, config.lanes * spec.width}}};
 }
 
-// The upper bf16 of a word needs only a mask, where ptxas would move it down and up again.
 Value as_f32(Value run) {
   const int count = run.type().count;
   if (run.type().element != DType::BF16 || count == 1) return convert(run, DType::F32);
-  const Value words = bitcast(run, ir::Type::vector(DType::I32, count / 2));
-  std::vector<Value> all;
-  for (int i = 0; i < count / 2; ++i)
-    all.insert(all.end(), {slice(words, i) << 16, slice(words, i) & -65536});
-  return bitcast(ir::pack(all), run.type().with_element(DType::F32));
+  return floats_in(bitcast(run, ir::Type::vector(DType::I32, count / 2)), DType::BF16);
 }
 
 }  // namespace

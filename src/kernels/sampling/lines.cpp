@@ -8,19 +8,9 @@ namespace rocke {
 namespace {
 
 std::optional<TensorArg> view_as_lines(const TensorArg& tensor, int axis) {
-  TensorArg lines{
-      tensor.address, tensor.dtype, {1, 1, tensor.size(axis)}, {0, 0, tensor.stride(axis)}};
-  for (const int side : {0, 1}) {
-    std::vector<JointAxis> axes;
-    for (int i = 0; i < tensor.rank(); ++i)
-      if (side == 0 ? i < axis : i > axis) axes.push_back({tensor.size(i), {tensor.stride(i)}});
-    axes = folded(std::move(axes));
-    if (axes.size() > 1) return std::nullopt;
-    if (axes.empty()) continue;
-    lines.shape[side] = axes[0].size;
-    lines.strides[side] = axes[0].strides[0];
-  }
-  return lines;
+  const std::optional<TensorArg> inner = merged_axes(tensor, axis + 1, tensor.rank() - axis - 1);
+  const std::optional<TensorArg> both = inner ? merged_axes(*inner, 0, axis) : std::nullopt;
+  return both ? std::optional(with_axis_last(*both, 1)) : std::nullopt;
 }
 
 }  // namespace
