@@ -152,6 +152,20 @@ def test_what_16_bits_cannot_hold_is_redone(one_device, dtype, q, k, beta):
     assert error_of(one_device, arrays) <= 1
 
 
+@pytest.mark.parametrize(("name", "token"), [("initial_state", 0), ("dfinal_state", -1)])
+def test_float16_tokens_keep_their_digits_beside_a_large_state(one_device, name, token):
+    random = np.random.default_rng(10)
+    arrays = tokens(random, (1, 70), (1, 1), dtype=F16)
+    arrays[4][0, token] = -np.inf
+    keywords = states(random, 1, arrays) | {"normalize": True}
+    assert not went_by_tokens(one_device, arrays, **keywords)
+    keywords[name] *= 2**29
+    results = ops.gated_delta_rule_backward(*arrays, device=one_device, **keywords)
+    exact = reference.gated_delta_rule_backward(*arrays, **keywords)
+    for result, wanted in zip(results[:5], exact):
+        assert np.linalg.norm((result - wanted)[0, :-1]) < 2**-8 * np.linalg.norm(wanted[0, :-1])
+
+
 def test_a_repeated_key_does_not_cancel(one_device):
     betas = np.float32([0.5, 1, 1.5, 2])
     arrays = tokens(np.random.default_rng(7), (4, 70), (1, 1))

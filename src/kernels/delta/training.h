@@ -116,7 +116,9 @@ enum Status : uint8_t {
   kMostBeta,
   kLongestKey,
   kLongestQuery,
-  kStatusWords = 8
+  kMostTokenValue,  // as kMostValue and kMostGradient, without the state that is given
+  kMostTokenGradient,
+  kStatusWords
 };
 
 // The parameters of one of these kernels, as one workgroup sees them.
@@ -197,8 +199,6 @@ tile::SharedTile part_from(tile::SharedTile tile, tile::Coord origin);
 // Copies a tile out of LDS in runs of 16 bytes.
 void copy_out(const tile::Team& team, const tile::SharedTile& from, const tile::Window& to);
 
-// a b + c. Either of a and b may be one row or one column.
-tile::Tile multiply_add(const tile::Tile& a, const tile::Tile& b, const tile::Tile& c);
 // The tile itself if there is no factor.
 tile::Tile scaled_by(const tile::Tile& tile, ir::Value factor);
 // Has it computed by here. LLVM would put that off to its use, past a wait or a product's fence.

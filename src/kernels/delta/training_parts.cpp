@@ -9,6 +9,7 @@
 #include "tile/arithmetic.h"
 #include "tile/exchange.h"
 #include "tile/scan.h"
+#include "tile/widen.h"
 
 namespace rocke::delta {
 
@@ -292,12 +293,6 @@ void copy_out(const Team& team, const SharedTile& from, const Window& to) {
   store(team, to, load(team, from, Layout::spread(to.shape, 1, width, team.threads())));
 }
 
-Tile multiply_add(const Tile& a, const Tile& b, const Tile& c) {
-  const Tile x = a.rearranged(c.layout(), c.width()), y = b.rearranged(c.layout(), c.width());
-  size_t chunk = 0;
-  return map(x, y, [&](Value left, Value right) { return fma(left, right, c.chunks()[chunk++]); });
-}
-
 Tile scaled_by(const Tile& tile, Value factor) {
   if (!factor) return tile;
   return map(tile, [&](Value x) { return x * splat(factor, x.type().count); });
@@ -311,16 +306,11 @@ Tile zeros_in(const Team& team, const Layout& layout) {
   return Tile::filled(layout, team.builder().real(0), 1);
 }
 
-// ptxas takes three instructions to convert a pair of bf16.
 Tile widened_to_f32(const Tile& tile) {
   if (tile.dtype() != DType::BF16 || tile.width() % 2 != 0) return convert(tile, DType::F32);
   return map(tile, [](Value halves) {
     const Value words = bitcast(halves, ir::Type::vector(DType::I32, halves.type().count / 2));
-    std::vector<Value> wide;
-    for (int i = 0; i < words.type().count; ++i)
-      for (const Value bits : {slice(words, i) << 16, slice(words, i) & -0x10000})
-        wide.push_back(bitcast(bits, DType::F32));
-    return ir::pack(wide);
+    return floats_in(words, DType::BF16);
   });
 }
 

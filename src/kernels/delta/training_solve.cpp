@@ -169,6 +169,7 @@ class SolveKernel {
       });
       if (backward) most = most * ir::magnitude(o_.p["scale"]);
       if (const Value state = o_.p[backward ? "dfinal" : "initial"]) {
+        measure(backward ? kMostTokenGradient : kMostTokenValue, most);
         const Value size = o_.all.keys * o_.values;
         const Value start =
             offset_by(state, (wide(o_.index) * wide(o_.all.heads) + wide(head)) * wide(size));

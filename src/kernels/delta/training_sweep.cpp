@@ -158,6 +158,11 @@ class SweepKernel {
     o_.flag_if(equal(team_.thread(), 0) &
                (is_outside(kMostBeta, 0x1p-8, 16) | is_outside(kLongestKey, 0x1p-4, 32) |
                 is_outside(kLongestQuery, 0x1p-4, 64)));
+    if (!o_.p[name]) return;
+    // Beside a far larger state, the tokens would be subnormal.
+    const Value tokens = bitcast(
+        ir::element_at(o_.status(reverse() ? kMostTokenGradient : kMostTokenValue)), DType::F32);
+    o_.flag_if(equal(team_.thread(), 0) & (tokens > 0.0) & (tokens * gain_ < 0x1p-10));
   }
 
   // Whatever overflowed on the way has reached the state.

@@ -35,15 +35,6 @@ using namespace tile;
 // unit = (x power - mean - rest) factor. RMS norm has only the first two.
 constexpr std::array<const char*, 4> kStatistics = {"power", "factor", "mean", "rest"};
 
-// a b + c, where b may have one value for each row.
-Tile multiply_add(const Tile& a, const Tile& b, const Tile& c) {
-  const Tile factors = b.rearranged(a.layout(), a.width());
-  std::vector<Value> all;
-  for (size_t i = 0; i < a.chunks().size(); ++i)
-    all.push_back(fma(a.chunks()[i], factors.chunks()[i], c.chunks()[i]));
-  return {a.layout(), std::move(all)};
-}
-
 // A head that was rotated comes as two sides, its halves, whose tensors are x and x2 and so on.
 class NormGradients {
  public:
