@@ -75,7 +75,9 @@ def losses_of(model, call=None):
         tokens.append(follower[tokens[-1], choice])
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, fused=True)
     for batch in torch.stack(tokens, -1).to(model.device):
-        loss = (model if call is None else call)(input_ids=batch, labels=batch, use_cache=False).loss
+        loss = (model if call is None else call)(
+            input_ids=batch, labels=batch, use_cache=False
+        ).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
