@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -175,17 +175,54 @@ def _probe_norm(layer: Any) -> Forward | None:
     # The mean is not zero, and the second row is so small that eps counts.
     x = 1 + torch.randn(1, 2, size, **random)
     x[:, 1] *= eps**0.5
-    unit = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    def norm(offset: int, weight: Tensor, x: Tensor) -> Tensor:
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (offset + weight)
+
     try:
         given = own_forward(with_parameters(layer, lambda _: weight), x)
     except Exception:  # whatever else it is, it is not a plain norm
         return None
     if not isinstance(given, Tensor) or (given.shape, given.dtype) != (x.shape, x.dtype):
         return None
-    for forward, factor in ((_rms_norm, weight), (_offset_rms_norm, 1 + weight)):
-        if torch.allclose(given, unit * factor, rtol=1e-4, atol=1e-5):
-            return forward
+    for offset, forward in enumerate((_rms_norm, _offset_rms_norm)):
+        if torch.allclose(given, norm(offset, weight, x), rtol=1e-4, atol=1e-5):
+            return forward if norm_trains_as(layer, partial(norm, offset), weight, x) else None
     return None
+
+
+def same_gradients(
+    theirs: Callable[..., Tensor], ours: Callable[..., Tensor], *inputs: Tensor
+) -> bool:
+    """Equal results do not show a `detach`, or a backward pass that is not the derivative."""
+
+    def gradients(function: Callable[..., Tensor]) -> Any:
+        leaves = [each.detach().clone().requires_grad_() for each in inputs]
+        out = function(*(each.clone() for each in leaves)).flatten()
+        if not out.requires_grad:
+            return list(map(torch.zeros_like, leaves))
+        weights = torch.arange(len(out), dtype=out.dtype, device=out.device).cos()
+        return torch.autograd.grad(out, leaves, weights, materialize_grads=True)
+
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            given = gradients(theirs)
+        except RuntimeError:  # code for inference alone has no gradient to differ from
+            return True
+        pairs = zip(given, gradients(ours))
+        return all((a - b).abs().max() <= 1e-3 * b.abs().max() + 1e-3 for a, b in pairs)
+
+
+def norm_trains_as(layer: nn.Module, form: Callable[..., Tensor], *inputs: Tensor) -> bool:
+    """In training mode, whatever its mode is now. The first of the inputs is its weight."""
+
+    def theirs(weight: Tensor, *rest: Tensor) -> Any:
+        twin = with_parameters(layer, lambda _: weight)
+        twin.training = True
+        return type(layer).forward(twin, *rest)
+
+    drops = any(isinstance(each, nn.Dropout) and each.p > 0 for each in layer.modules())
+    return not drops and same_gradients(theirs, form, *inputs)
 
 
 def with_parameters(layer: nn.Module, change: Callable[[Tensor], Tensor]) -> nn.Module:

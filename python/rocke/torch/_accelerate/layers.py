@@ -1,6 +1,7 @@
 """Convolutions, and the norms that `swap_layers` does not take."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rocke.torch._layers import (
     Replaced,
     epsilon,
     is_plain,
+    norm_trains_as,
     normalized,
     obstacle,
     takes,
@@ -149,16 +151,22 @@ def _probe_norm(layer: Any, gated: bool) -> type[Replaced] | None:
         eps = epsilon(layer, x)
         x[:, 1] *= eps**0.5  # so that eps counts
 
-        def norm(rows: Tensor) -> Tensor:
-            return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+        def norm(w: Tensor, rows: Tensor) -> Tensor:
+            return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt() * w
 
-        inputs = (x.clone(), gate.clone()) if gated else (x.clone(),)
-        given = type(layer).forward(with_parameters(layer, lambda _: weight), *inputs)
-        if not gated:
-            return CentredNorm if agrees(given, norm(x - x.mean(-1, keepdim=True))) else None
-        forms = {
-            NormThenSilu: norm(x) * functional.silu(gate),
-            NormThenSigmoid: norm(x) * gate.sigmoid(),
-            SiluThenNorm: norm(x * functional.silu(gate)),
-        }
-        return next((form for form, wanted in forms.items() if agrees(given, wanted)), None)
+        forms: dict[type[Replaced], Callable[..., Tensor]]
+        if gated:
+            forms = {
+                NormThenSilu: lambda w, x, gate: norm(w, x) * functional.silu(gate),
+                NormThenSigmoid: lambda w, x, gate: norm(w, x) * gate.sigmoid(),
+                SiluThenNorm: lambda w, x, gate: norm(w, x * functional.silu(gate)),
+            }
+        else:
+            forms = {CentredNorm: lambda w, x: norm(w, x - x.mean(-1, keepdim=True))}
+        inputs = (x, gate) if gated else (x,)
+        twin = with_parameters(layer, lambda _: weight)
+        given = type(layer).forward(twin, *(each.clone() for each in inputs))
+        for kind, form in forms.items():
+            if agrees(given, form(weight, *inputs)):
+                return kind if norm_trains_as(layer, form, weight, *inputs) else None
+        return None

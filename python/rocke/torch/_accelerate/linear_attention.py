@@ -22,7 +22,7 @@ from rocke.torch._accelerate.probes import (
     probing,
     undecorated,
 )
-from rocke.torch._accelerate.rebinding import globals_of, with_globals
+from rocke.torch._accelerate.rebinding import globals_of, until_patched, with_globals
 from rocke.torch._layers import FLOATS, Replaced, records_gradient
 from rocke.torch._library import autocast
 from rocke.torch._operations import call
@@ -187,7 +187,8 @@ def _study(kind: Any) -> tuple[dict[str, Any], str]:
                 if scope[name] is None:
                     return {}, ""
                 ops.add(_FUNCTIONS[name][2])
-        methods[key] = attempt(with_globals, method, scope)
+        ours = attempt(with_globals, method, scope)
+        methods[key] = ours and until_patched(kind, key, ours, users[1:])
     return (methods, ", ".join(sorted(ops))) if ops and all(methods.values()) else ({}, "")
 
 

@@ -25,6 +25,7 @@ from rocke.torch._layers import (
     is_hooked,
     is_plain,
     obstacle,
+    same_gradients,
 )
 from rocke.torch._library import autocasting
 from rocke.torch._mlp import GATES, mlp
@@ -120,14 +121,15 @@ def _activation_of(function: Any) -> str | None:
     """Of a module or a function. Its probe reaches far, so that a limit would show."""
     with probing() as random:
         x = random(4, 256).double() * torch.tensor([[1], [4], [100], [1e6]])
-        if not isinstance(function, nn.Module):
-            given = function(x.clone())
-        elif function.state_dict() or function._modules:
-            return None
-        else:
-            given = forward_in_training(copy.copy(function), x.clone())
-    same = (key for key, f in _ACTIVATIONS.items() if torch.allclose(given, f(x), 1e-6, 1e-6))
-    return next(same, None) if given.shape == x.shape else None
+        if isinstance(function, nn.Module):
+            if function.state_dict() or function._modules:
+                return None
+            function = partial(forward_in_training, copy.copy(function))
+        given = function(x.clone())
+        for key, known in _ACTIVATIONS.items():
+            if given.shape == x.shape and torch.allclose(given, known(x), 1e-6, 1e-6):
+                return key if same_gradients(function, known, x[:2]) else None
+    return None
 
 
 def _plan_of(module: Any) -> Plan | None:

@@ -1,7 +1,11 @@
 """Methods of a model's class that call other functions than their file's, for that class alone."""
 
-from types import CellType, FunctionType
+from collections.abc import Iterable
+from functools import wraps
+from types import CellType, CodeType, FunctionType
 from typing import Any
+
+import torch
 
 from rocke.torch._accelerate.probes import undecorated
 
@@ -26,3 +30,33 @@ def with_globals(function: Any, scope: dict[str, Any]) -> Any:
     copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
     vars(copy).update(members)
     return copy
+
+
+def until_patched(kind: type, name: str, ours: Any, helpers: Iterable[Any] = ()) -> Any:
+    """`ours` is made from a method as it is now, and serves every model of the class.
+
+    So this calls the class's own method once that has been replaced, or a global that it or one of
+    its `helpers` names.
+    """
+    method = getattr(kind, name)
+    named = [
+        (function.__globals__, key, function.__globals__[key])
+        for function in map(undecorated, (method, *helpers))
+        for key in function.__globals__.keys() & _names_in(function.__code__)
+    ]
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def is_current() -> bool:
+        same = all(scope.get(key) is each for scope, key, each in named)
+        return same and getattr(kind, name) is method
+
+    @wraps(method)
+    def either(self: Any, *args: Any, **keywords: Any) -> Any:
+        return (ours if is_current() else getattr(kind, name))(self, *args, **keywords)
+
+    return either
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)

@@ -19,9 +19,16 @@ from torch import Tensor, nn
 from rocke.torch._accelerate.changes import Changes
 from rocke.torch._accelerate.probes import agrees, attempt, mentions, probing, undecorated
 from rocke.torch._accelerate.projections import projected
-from rocke.torch._accelerate.rebinding import globals_of, with_globals
+from rocke.torch._accelerate.rebinding import globals_of, until_patched, with_globals
 from rocke.torch._accelerate.table import Row
-from rocke.torch._layers import FLOATS, ForTraining, Replaced, is_plain, records_gradient
+from rocke.torch._layers import (
+    FLOATS,
+    ForTraining,
+    Replaced,
+    is_plain,
+    records_gradient,
+    same_gradients,
+)
 from rocke.torch._library import autocasting
 from rocke.torch._operations import call
 
@@ -104,7 +111,7 @@ class Rotating(ForTraining):
             with projected(self, args[0] if args else keywords.get("hidden_states")):
                 return ours(self, *args, **keywords)
 
-        return {"forward": forward}
+        return {"forward": until_patched(original, "forward", forward)}
 
 
 def _stand_in(theirs: Any, forms: Forms) -> Callable[..., Any]:
@@ -153,7 +160,6 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, pairs: str) -> Tensor:
     return out.view(x.shape).transpose(1, 2)
 
 
-@cache
 def _study(kind: Any) -> dict[str, Forms]:
     """Each function that its forward names. It raises if that forward cannot be given others."""
     scope = globals_of(kind.forward)
@@ -162,6 +168,7 @@ def _study(kind: Any) -> dict[str, Forms]:
     return {name: _forms_of(undecorated(scope[name])) for name in names}
 
 
+@cache
 def _forms_of(function: Any) -> Forms:
     cases = product(_REPEATS, (True, False))
     return {case: pairs for case in cases if (pairs := attempt(_probe_function, function, *case))}
@@ -174,13 +181,15 @@ def _probe_function(function: Any, repeat: str, whole: bool) -> str | None:
             random(2, 1, 5, 24),
             random(2, 2, 5, 12 if whole else 4),
         )
-        given = function(q.clone(), k.clone(), _REPEATS[repeat](cos), _REPEATS[repeat](sin))
+        tables = _REPEATS[repeat](cos), _REPEATS[repeat](sin)
+        given = function(q.clone(), k.clone(), *tables)
     pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
 
     def rotated(x: Tensor, first: slice, second: slice) -> Tensor:
         out = x.clone()
-        out[..., first] = x[..., first] * cos - x[..., second] * sin
-        out[..., second] = x[..., second] * cos + x[..., first] * sin
+        c, s = cos.clone(), sin.clone()  # autograd cannot keep what inference mode made
+        out[..., first] = x[..., first] * c - x[..., second] * s
+        out[..., second] = x[..., second] * c + x[..., first] * s
         return out
 
     halves = slice(pairs), slice(pairs, 2 * pairs)
@@ -190,9 +199,14 @@ def _probe_function(function: Any, repeat: str, whole: bool) -> str | None:
         "neighbours": lambda x: rotated(x, *neighbours),
         "parted": lambda x: rotated(_parted(x), *halves),
     }
+
+    def theirs(*both: Tensor) -> Tensor:
+        return torch.cat(function(*both, *(each.clone() for each in tables)), 1)
+
     for name, form in forms.items():
         if all(agrees(out, form(x)) for out, x in zip(given, (q, k), strict=True)):
-            return name
+            alike = same_gradients(theirs, lambda *both: form(torch.cat(both, 1)), q, k)  # noqa: B023
+            return name if alike else None
     return None
 
 
