@@ -14,7 +14,7 @@ import multiprocessing
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -201,14 +201,16 @@ def _serve(case: Case, name: str, parent: Connection) -> None:
 
 
 @contextmanager
-def started(case: Case, names: Sequence[str]) -> Iterator[dict[str, Connection]]:
-    """A process for each rival, which compiles and then runs the methods that it is sent."""
+def started(
+    serve: Callable[..., None], rivals: Mapping[str, Sequence[Any]]
+) -> Iterator[dict[str, Connection]]:
+    """A process for each rival, which calls `serve` with its arguments and its end of a pipe."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = {}, []
     try:
-        for name in names:
+        for name, arguments in rivals.items():
             pipes[name], theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(case, name, theirs)))
+            processes.append(context.Process(target=serve, args=(*arguments, theirs)))
             processes[-1].start()
             theirs.close()
         yield pipes
@@ -263,7 +265,7 @@ def main() -> None:
     ratios = []
     for text in given.cases:
         case = Case(*sized(text, draw), given.layers, given.dtype, given.padded, given.unmasked)
-        with started(case, ["rocke", *given.peers]) as pipes:
+        with started(_serve, {name: (case, name) for name in ("rocke", *given.peers)}) as pipes:
             ratios.append(compare(case, pipes, given.kernels))
     called, replayed = map(statistics.geometric_mean, zip(*ratios))
     print(f"Geometric means: {called:.3f}x called, {replayed:.3f}x replayed.")

@@ -12,7 +12,7 @@ import argparse
 import multiprocessing
 import statistics
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from backend_speed import MODELS, ask
+from backend_speed import MODELS, ask, started
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROUNDS = 3
@@ -188,6 +188,7 @@ def _held_after_compiling(lock: Any, compiles: bool) -> Iterator[None]:
 
 
 def _serve(case: Case, way: Way, lock: Any, parent: Connection) -> None:
+    """Sends why the rival cannot run, or None, and then runs the methods that it is sent."""
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel([*order, SDPBackend.MATH], set_priority=True):
         try:
@@ -198,24 +199,6 @@ def _serve(case: Case, way: Way, lock: Any, parent: Connection) -> None:
         parent.send(None)
         while True:
             parent.send(getattr(rival, parent.recv())())
-
-
-@contextmanager
-def started(rivals: Mapping[str, tuple[Case, Way]]) -> Iterator[dict[str, Connection]]:
-    """A process for each. It sends why it cannot run, or None, and then runs what it is sent."""
-    context = multiprocessing.get_context("spawn")
-    pipes, processes, lock = {}, [], context.Lock()
-    try:
-        for name, rival in rivals.items():
-            pipes[name], theirs = context.Pipe()
-            processes.append(context.Process(name=name, target=_serve, args=(*rival, lock, theirs)))
-            processes[-1].start()
-            theirs.close()
-        yield pipes
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
 
 
 def print_kernels(name: str, pipe: Connection) -> None:
@@ -254,7 +237,8 @@ def main() -> None:
     given = parser.parse_args()
     batch, length = map(int, given.size.split("x"))
     case = Case(given.model, batch, length, given.layers)
-    with started({name: (case, ways[name]) for name in given.rivals}) as pipes:
+    lock = multiprocessing.get_context("spawn").Lock()
+    with started(_serve, {name: (case, ways[name], lock) for name in given.rivals}) as pipes:
         for name, pipe in list(pipes.items()):
             if (failure := pipe.recv()) is not None:
                 if name in OURS:

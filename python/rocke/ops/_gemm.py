@@ -131,7 +131,7 @@ def gemm_activation(
         bias: broadcast to the product's shape. With two b, a tuple of one or None for each.
     """
     arguments = _with_parts(locals(), "gemm_activation", 2)
-    return run("gemm_activation", arguments)  # type: ignore[no-any-return]
+    return run("gemm_activation", arguments)
 
 
 def gemm_activation_backward(

@@ -57,12 +57,12 @@ def _norm_backward(centred: bool, given: dict[str, Any]) -> Any:
         return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
 
     dx = _gradient(unit, x, dout if weight is None else dout * weight)
-    frozen = weight is None or given.get("frozen_weight")
-    return (
-        dx.to(given.get("out_dtype", x.dtype)),
-        None if frozen else (dout * unit(x.float())).sum_to_size(weight.shape).to(weight.dtype),
-        None if bias is None else dout.sum_to_size(bias.shape).to(bias.dtype),
-    )
+    dweight = dbias = None
+    if weight is not None and not given.get("frozen_weight"):
+        dweight = (dout * unit(x.float())).sum_to_size(weight.shape).to(weight.dtype)
+    if bias is not None:
+        dbias = dout.sum_to_size(bias.shape).to(bias.dtype)
+    return dx.to(given.get("out_dtype", x.dtype)), dweight, dbias
 
 
 when_recording("rms_norm_backward")(partial(_norm_backward, False))

@@ -31,8 +31,10 @@ from rocke.torch._library import PLAIN
 
 # The functions of these modules only compute, but for those that change how autograd works.
 _COMPUTING = ("torch", "_operator", "math", "builtins", "einops")
-_ABOUT_GRADIENTS = ("torch._dynamo", "torch.autograd", "torch._C._autograd", "torch._functorch")
-_ABOUT_GRADIENTS += ("torch._C._functorch",)
+_ABOUT_GRADIENTS = (
+    "torch._dynamo", "torch.autograd", "torch._C._autograd", "torch._functorch",
+    "torch._C._functorch",
+)  # fmt: skip
 _METHODS_ABOUT_GRADIENTS = {"register_hook", "requires_grad_", "retain_grad", "backward", "detach_"}
 
 

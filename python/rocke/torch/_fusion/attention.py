@@ -33,6 +33,7 @@ from rocke.torch._fusion.nodes import (
     operands,
     origin,
     producer,
+    regroups_rows,
     result,
     scaling,
     shape,
@@ -143,8 +144,8 @@ def _written_out(graph: Graph, node: Node) -> None:
         if not _drops_last(only_user(weights)) or (kept and kept[1]):
             return
         weights = only_user(weights)
-    weights, dropout, draws = _past_dropout(after(weights, is_cast, _regroups_rows))
-    weights = after(weights, is_cast, _regroups_rows)
+    weights, dropout, draws = _past_dropout(after(weights, is_cast, regroups_rows))
+    weights = after(weights, is_cast, regroups_rows)
     second = only_user(weights)
     if kind(second) != "bmm" or second.args[0] is not weights:
         if any(kind(each) == "bmm" for each in weights.users):
@@ -197,10 +198,6 @@ def _written_out(graph: Graph, node: Node) -> None:
         )
         graph.replace(end, new)
     _erase_draws(graph, draws)
-
-
-def _regroups_rows(node: Any) -> bool:
-    return is_reshape(node) and keeps_rows(node)
 
 
 def _past_dropout(weights: Node) -> tuple[Node, float, list[Node]]:

@@ -22,17 +22,16 @@ from rocke.torch._fusion.nodes import (
     is_cast,
     is_reshape,
     is_tensor,
-    keeps_rows,
     kind,
     number,
     operands,
+    regroups_rows,
     scaling,
     shape,
     uncast,
     unwidened,
     value,
 )
-from rocke.torch._mlp import GATES as GATES
 from rocke.torch._operations import one_line
 
 _MOST_OPERANDS, _MOST_STEPS = 4, 48
@@ -209,7 +208,7 @@ def keywords_of(graph: Graph, chain: Chain, taken: dict[str, Any], rows: Any) ->
 
 def _only_moves(node: Node) -> bool:
     """Sums stay in float32 to the end, so a cast does nothing."""
-    return is_cast(node) or (is_reshape(node) and keeps_rows(node))
+    return is_cast(node) or regroups_rows(node)
 
 
 def _is_one_row(node: Node) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rocke.torch._fusion.chains import GATES, activation_of
+from rocke.torch._fusion.chains import activation_of
 from rocke.torch._fusion.graph import Graph, Left
 from rocke.torch._fusion.nodes import (
     after,
@@ -37,6 +37,7 @@ from rocke.torch._fusion.nodes import (
     value,
 )
 from rocke.torch._fusion.products import GROUPED
+from rocke.torch._mlp import GATES
 
 
 class _Unlike(Exception):

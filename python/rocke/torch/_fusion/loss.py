@@ -10,6 +10,7 @@ from torch.fx import Node
 from rocke.torch._fusion.graph import Graph, Left, aten
 from rocke.torch._fusion.nodes import (
     FLOATS,
+    PERMUTES,
     after,
     arguments,
     before,
@@ -32,7 +33,6 @@ from rocke.torch._fusion.nodes import (
 )
 
 _REDUCTIONS = ("none", "mean", "sum")  # by ATen's numbers
-_PERMUTES = ("t", "transpose", "permute")
 
 
 def losses(graph: Graph) -> None:
@@ -158,7 +158,7 @@ class _Head:
         }
 
     def _is_widened(self) -> bool:
-        cast = before(self._x, lambda each: is_reshape(each) or kind(each) in _PERMUTES)
+        cast = before(self._x, lambda each: is_reshape(each) or kind(each) in PERMUTES)
         return is_cast(cast) and dtype(cast) == torch.float32
 
     def _as_bias(self, node: Node) -> Node:
@@ -182,7 +182,7 @@ class _Head:
             self._cap = 1.0
         elif name == "add" and last and (self._bias, self._scale, self._cap) == (None, 1, 0):
             self._bias = self._as_bias(step.args[1])
-        elif name in _PERMUTES:
+        elif name in PERMUTES:
             self._axis = _moved(step, self._axis)
             self._x = graph.call(step.target, self._x, *step.args[1:])
         elif is_reshape(step) and equal(shape(step), shape(operand)):
@@ -209,7 +209,7 @@ def _operand(node: Node) -> Node | None:
     if kind(node) == "add":
         same = (a for a, b in either(node, "add")[:1] if is_tensor(b) and is_tensor(a))
         return next((a for a in same if equal(shape(a), shape(node))), None)
-    moves = kind(node) in (*_PERMUTES, "slice", "select", "tanh") or _is_view(node)
+    moves = kind(node) in (*PERMUTES, "slice", "select", "tanh") or _is_view(node)
     return node.args[0] if moves else None
 
 

@@ -11,10 +11,9 @@ from rocke.torch._fusion.nodes import (
     before,
     dtype,
     given,
-    is_reshape,
-    keeps_rows,
     kind,
     only_user,
+    regroups_rows,
     shape,
 )
 
@@ -27,14 +26,10 @@ def mlps(graph: Graph) -> None:
         graph.rewrite(partial(_mlp, graph), "rocke.gemm")
 
 
-def _moves_no_row(node: Node) -> bool:
-    return is_reshape(node) and keeps_rows(node)
-
-
 def _mlp(graph: Graph, node: Node) -> None:
     second = given(node)
-    inner = before(second["a"], _moves_no_row)
-    if kind(inner) != "rocke.gemm" or only_user(after(inner, _moves_no_row)) is not node:
+    inner = before(second["a"], regroups_rows)
+    if kind(inner) != "rocke.gemm" or only_user(after(inner, regroups_rows)) is not node:
         return
     first = given(inner)
     if "activation" not in first or not first.keys() <= _FIRST or not second.keys() <= _SECOND:

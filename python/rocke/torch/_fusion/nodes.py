@@ -10,9 +10,10 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from rocke.torch._activations import FLOATS as FLOATS
+
 _RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach", "clone"}
-_PERMUTES = {"t", "transpose", "permute"}
+PERMUTES = {"t", "transpose", "permute"}
 # These only reshape, if they keep the number of elements.
 _SELECTIONS = {"expand", "slice", "select"}
 _SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
@@ -147,7 +148,7 @@ def is_reshape(node: Any) -> bool:
     name = kind(node)
     if name in _RESHAPES:
         return dtype(node) is dtype(node.args[0])
-    if name in _PERMUTES:
+    if name in PERMUTES:
         long = [axis for axis in _order(node) if not equal(shape(node.args[0])[axis], 1)]
         return long == sorted(long)
     if name in _SELECTIONS:
@@ -161,9 +162,14 @@ def is_copy(node: Any) -> bool:
 
 def keeps_rows(node: Any) -> bool:
     """Whether it only moves whole rows of its first operand."""
-    if kind(node) in _PERMUTES:
+    if kind(node) in PERMUTES:
         return is_last(_order(node)[-1:], node)
     return is_reshape(node) and equal(shape(node)[-1:], shape(node.args[0])[-1:])
+
+
+def regroups_rows(node: Any) -> bool:
+    """Whether it has its first operand's rows, in the same order."""
+    return is_reshape(node) and keeps_rows(node)
 
 
 def before(node: Any, *tests: Callable[[Any], bool]) -> Any:
@@ -200,7 +206,7 @@ def same_elements(node: Node) -> Iterator[Node]:
     while True:
         if in_order := order == sorted(order):
             yield node
-        if kind(node) in _PERMUTES:
+        if kind(node) in PERMUTES:
             long = [a for a in _order(node) if not equal(shape(node.args[0])[a], 1)]
             order = [sorted(long).index(long[axis]) for axis in order]
         elif not is_reshape(node):

@@ -19,13 +19,12 @@ from rocke.torch._fusion.nodes import (
     is_cast,
     is_copy,
     is_last,
-    is_reshape,
     is_tensor,
-    keeps_rows,
     kind,
     number,
     only_user,
     operands,
+    regroups_rows,
     result,
     shape,
     source,
@@ -137,7 +136,7 @@ def residuals_before(graph: Graph) -> None:
 def _residual_before(graph: Graph, node: Node) -> None:
     """A sum that no product took. The norm then gives that too."""
     found = given(node)
-    total = before(found["x"], lambda each: is_reshape(each) and keeps_rows(each))
+    total = before(found["x"], regroups_rows)
     terms = operands(total, "add")[:2]
     if not terms or found.keys() & {"residual", "config"} or only_user(node) is not result(node):
         return

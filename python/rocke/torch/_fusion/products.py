@@ -28,6 +28,7 @@ from rocke.torch._fusion.nodes import (
     kind,
     origin,
     producer,
+    regroups_rows,
     shape,
     value,
 )
@@ -102,7 +103,7 @@ def _gate(graph: Graph, node: Node) -> None:
         sides = [before(each, is_cast) for each in (named[1], second)]
         if whole := halves(*sides):
             sides = [whole]
-        made = [before(each, _moves_no_row) for each in sides]
+        made = [before(each, regroups_rows) for each in sides]
         if any(kind(each) != "rocke.gemm" or given(each).keys() & _AFTER_SUMS for each in made):
             continue
         if not _reach_only(made, node):
@@ -114,10 +115,6 @@ def _gate(graph: Graph, node: Node) -> None:
         else:
             continue
         return graph.replace(node, graph.op("gemm", **joined, activation=GATES[named[0]]))
-
-
-def _moves_no_row(node: Any) -> bool:
-    return is_reshape(node) and keeps_rows(node)
 
 
 def _reach_only(starts: list[Node], end: Node) -> bool:
