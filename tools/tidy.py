@@ -16,6 +16,7 @@ COMMAND = [
     os.environ.get("CLANG_TIDY", "clang-tidy"),
     "--quiet",
     "--extra-arg=-Wno-unknown-warning-option",
+    "--extra-arg=-Wno-unused-command-line-argument",
     "--extra-arg=-Wno-deprecated-declarations",
 ]
 
