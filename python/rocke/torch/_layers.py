@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
@@ -271,6 +271,12 @@ class Replaced:
     _rocke_forward: Forward
     # Classes that come after the layer's own, where its calls of super() find them.
     _rocke_bases: tuple[type, ...] = ()
+    _rocke_version: Hashable  # as it was when the class was made
+
+    @classmethod
+    def _rocke_version_of(cls, original: type[nn.Module]) -> Hashable:
+        """It changes when `_rocke_members` must be made again."""
+        return None
 
     @classmethod
     def _rocke_members(cls, original: type[nn.Module]) -> dict[str, Any]:
@@ -318,17 +324,25 @@ def count_rows(x: Tensor) -> int:
     return x.numel() // max(x.shape[-1], 1)  # type: ignore[no-any-return]
 
 
+def _base_for(forward: Any) -> Any:
+    return forward if isinstance(forward, type) else Swapped
+
+
+def _present_class(original: Any, forward: Any) -> type:
+    return _swapped_class(original, forward, _base_for(forward)._rocke_version_of(original))
+
+
 @cache
-def _swapped_class(original: Any, forward: Any) -> type:
-    base: Any = forward if isinstance(forward, type) else Swapped
+def _swapped_class(original: Any, forward: Any, version: Hashable) -> type:
+    base = _base_for(forward)
     members = {"_rocke_original": original, "_rocke_forward": staticmethod(forward)}
-    members |= base._rocke_members(original) | {"__module__": __name__}
+    members |= base._rocke_members(original) | {"_rocke_version": version, "__module__": __name__}
     return type(f"Rocke{original.__name__}", (base, original, *base._rocke_bases), members)
 
 
 def put_on_rocke(layer: Any, forward: Any) -> None:
     """`forward` is a `Forward`, or a subclass of `Replaced`."""
-    layer.__class__ = _swapped_class(layer.__class__, forward)
+    layer.__class__ = _present_class(layer.__class__, forward)
 
 
 def take_off_rocke(layer: Any) -> None:
@@ -336,7 +350,7 @@ def take_off_rocke(layer: Any) -> None:
     original = getattr(kind, "_rocke_original", None)
     if original is None:
         return
-    ours = _swapped_class(original, kind._rocke_forward)
+    ours = _swapped_class(original, kind._rocke_forward, kind._rocke_version)
     layer._rocke_release()
     if kind is ours:
         layer.__class__ = original
@@ -347,4 +361,4 @@ def take_off_rocke(layer: Any) -> None:
 
 
 def _blank(original: Any, forward: Any) -> Any:
-    return object.__new__(_swapped_class(original, forward))
+    return object.__new__(_present_class(original, forward))

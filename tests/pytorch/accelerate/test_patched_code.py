@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import copy
 import sys
+from functools import wraps
 
 import pytest
 
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 import rocke.torch
 from helpers.training import assert_gradients_match, labelled, step, trainee
+from rocke.torch._accelerate.probes import undecorated
 
 
 class Surrogate(nn.Module):
@@ -64,14 +66,37 @@ def test_a_gradient_that_is_not_the_derivative_is_kept(place, monkeypatch):
 )
 def test_a_later_patch_is_followed(place, monkeypatch, name, function):
     model = trainee(name, place)
-    plain = copy.deepcopy(model)
+    plain, later = copy.deepcopy(model), copy.deepcopy(model)
     rocke.torch.accelerate(model, only=["rotary", "linear_attention"])
     file = sys.modules[type(model).__module__]
-    before = getattr(file, function)
+    before = undecorated(getattr(file, function))
 
+    @wraps(before)
     def patched(*args, **keywords):
         first, second = before(*args, **keywords)
         return -first, second
 
     monkeypatch.setattr(file, function, patched)
     assert_trains_as(model, plain, labelled(name, place))
+    rocke.torch.accelerate(later, only=["rotary", "linear_attention"])
+    plain.zero_grad()
+    assert_trains_as(later, plain, labelled(name, place))
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "op"),
+    [
+        ("llama", "apply_rotary_pos_emb", "rotary"),
+        ("qwen3_next", "torch_chunk_gated_delta_rule", "gated_delta_rule"),
+    ],
+)
+def test_a_model_is_taken_as_its_code_is_now(place, ran, monkeypatch, name, function, op):
+    """Whatever that code was when an earlier model was taken."""
+    earlier, model = trainee(name, place), trainee(name, place)
+    rocke.torch.accelerate(earlier, only=["rotary", "linear_attention"])
+    file = sys.modules[type(model).__module__]
+    before = undecorated(getattr(file, function))
+    monkeypatch.setattr(file, function, wraps(before)(lambda *a, **k: before(*a, **k)))
+    with rocke.torch.accelerate(model, only=["rotary", "linear_attention"]):
+        model(**labelled(name, place))
+    assert ran[op]

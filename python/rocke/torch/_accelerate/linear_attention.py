@@ -5,7 +5,7 @@ class here has the same code with other globals, and no other model is touched.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
 
@@ -17,12 +17,13 @@ from rocke.torch._accelerate.probes import (
     Random,
     agrees,
     attempt,
+    for_probing,
     mentions,
     methods_naming,
     probing,
     undecorated,
 )
-from rocke.torch._accelerate.rebinding import globals_of, until_patched, with_globals
+from rocke.torch._accelerate.rebinding import globals_of, until_patched, version_of, with_globals
 from rocke.torch._layers import FLOATS, Replaced, records_gradient
 from rocke.torch._library import autocast
 from rocke.torch._operations import call
@@ -150,8 +151,14 @@ class LinearAttention(Replaced):
     _rocke_ops: str
 
     @classmethod
+    def _rocke_version_of(cls, original: Any) -> Hashable:
+        methods = _methods(original).values()
+        helpers = (undecorated(each).__globals__.get(_HELPER) for each in methods)
+        return version_of([*methods, *filter(None, helpers)])
+
+    @classmethod
     def _rocke_members(cls, original: Any) -> dict[str, Any]:
-        methods, ops = _study(original)
+        methods, ops = _study(original, cls._rocke_version_of(original))
         return methods | {"_rocke_ops": ops}
 
 
@@ -161,18 +168,22 @@ def recognize(module: nn.Module) -> type[Replaced] | str | None:
         return None
     if "forward" in vars(module):
         return "it has a forward of its own"
-    if not _study(kind)[0]:
+    if not _study(kind, LinearAttention._rocke_version_of(kind))[0]:
         return "a probe shows that its functions are not those that rocke has"
     return LinearAttention
 
 
 @cache
+def _method_names(kind: Any) -> list[str]:
+    return list(methods_naming(kind, _NAMES))
+
+
 def _methods(kind: Any) -> dict[str, Any]:
-    return methods_naming(kind, _NAMES)
+    return {name: getattr(kind, name) for name in _method_names(kind)}
 
 
 @cache
-def _study(kind: Any) -> tuple[dict[str, Any], str]:
+def _study(kind: Any, version: Hashable) -> tuple[dict[str, Any], str]:
     """The methods with rocke's functions in them, and the names of the ops. None if one fails."""
     methods, ops = {}, set()
     for key, method in _methods(kind).items():
@@ -202,7 +213,7 @@ def _stand_in(
         if each.kind != each.VAR_KEYWORD
     }
     with probing() as random:
-        if not defaults.keys() <= set(known.split()) or not probe(undecorated(theirs), random):
+        if not defaults.keys() <= set(known.split()) or not probe(for_probing(theirs), random):
             return None
 
     def run(*args: Any, **keywords: Any) -> Any:

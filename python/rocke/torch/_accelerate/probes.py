@@ -34,13 +34,23 @@ def agrees(given: Any, wanted: Tensor) -> bool:
     return bool((given - wanted).abs().max() <= 1e-4 * wanted.abs().max())
 
 
-def undecorated(function: Any) -> Any:
+def undecorated(function: Any, stop: Callable[[Any], bool] | None = None) -> Any:
     """The function as it was written. The `kernels` package makes a module of one."""
     if isinstance(function, nn.Module):
         cells = type(function).forward.__closure__ or ()
         held = (cell.cell_contents for cell in cells)
         function = next(filter(inspect.isfunction, held), function)
-    return inspect.unwrap(function)
+    return inspect.unwrap(function, stop=stop)
+
+
+def for_probing(function: Any) -> Any:
+    """Without the libraries' decorators, which choose a kernel. A user's may change the result."""
+
+    def is_users(wrapper: Any) -> bool:
+        package = getattr(wrapper, "__globals__", {}).get("__name__", "").partition(".")[0]
+        return package not in ("transformers", "kernels", "torch")
+
+    return undecorated(function, is_users)
 
 
 def methods_naming(kind: type, names: frozenset[str]) -> dict[str, Any]:

@@ -39,11 +39,7 @@ def until_patched(kind: type, name: str, ours: Any, helpers: Iterable[Any] = ())
     its `helpers` names.
     """
     method = getattr(kind, name)
-    named = [
-        (function.__globals__, key, function.__globals__[key])
-        for function in map(undecorated, (method, *helpers))
-        for key in function.__globals__.keys() & _names_in(function.__code__)
-    ]
+    named = _named_by((method, *helpers))
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def is_current() -> bool:
@@ -55,6 +51,20 @@ def until_patched(kind: type, name: str, ours: Any, helpers: Iterable[Any] = ())
         return (ours if is_current() else getattr(kind, name))(self, *args, **keywords)
 
     return either
+
+
+def version_of(functions: Iterable[Any]) -> tuple[int, ...]:
+    """It changes with them and with any global that they name, which `until_patched` keeps."""
+    listed = list(functions)
+    return *map(id, listed), *(id(each) for _, _, each in _named_by(listed))
+
+
+def _named_by(functions: Iterable[Any]) -> list[tuple[dict[str, Any], str, Any]]:
+    return [
+        (function.__globals__, key, function.__globals__[key])
+        for function in map(undecorated, functions)
+        for key in sorted(function.__globals__.keys() & _names_in(function.__code__))
+    ]
 
 
 def _names_in(code: CodeType) -> set[str]:

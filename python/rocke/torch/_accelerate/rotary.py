@@ -8,7 +8,7 @@ repeat their angles, which a probe has shown, and a table with no mark stays wit
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from itertools import product
 from typing import Any
@@ -17,9 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from rocke.torch._accelerate.changes import Changes
-from rocke.torch._accelerate.probes import agrees, attempt, mentions, probing, undecorated
+from rocke.torch._accelerate.probes import (
+    agrees,
+    attempt,
+    for_probing,
+    mentions,
+    probing,
+)
 from rocke.torch._accelerate.projections import projected
-from rocke.torch._accelerate.rebinding import globals_of, until_patched, with_globals
+from rocke.torch._accelerate.rebinding import globals_of, until_patched, version_of, with_globals
 from rocke.torch._accelerate.table import Row
 from rocke.torch._layers import (
     FLOATS,
@@ -97,6 +103,10 @@ def _probe_tables(layer: Any, leading: tuple[int, ...]) -> str | None:
 
 class Rotating(ForTraining):
     @classmethod
+    def _rocke_version_of(cls, original: Any) -> Hashable:
+        return version_of([original.forward])
+
+    @classmethod
     def _rocke_members(cls, original: Any) -> dict[str, Any]:
         scope = globals_of(original.forward)
         scope |= {name: _stand_in(scope[name], each) for name, each in _study(original).items()}
@@ -165,7 +175,7 @@ def _study(kind: Any) -> dict[str, Forms]:
     scope = globals_of(kind.forward)
     with_globals(kind.forward, scope)
     names = (name for name in _FUNCTIONS if mentions(kind.forward, frozenset([name])))
-    return {name: _forms_of(undecorated(scope[name])) for name in names}
+    return {name: _forms_of(for_probing(scope[name])) for name in names}
 
 
 @cache
