@@ -390,6 +390,8 @@ class _Matrices(_Summed):
         for (port, dtype), order in zip(self.types.items(), self.layout):
             shape = (self.m, self.k) if port == "a" else (self.k, self.n)
             prepacked = port == "b" and self.prepacked
+            if prepacked and self.k % 32:  # prepack would pad its rows, and these are dense
+                raise ValueError(f"K is {self.k}, but a prepacked problem's is a multiple of 32.")
             order = "c" if prepacked else order
             if dtype not in _PACKED:
                 arrays[port] = _operand(data, (*leading[port], *shape), dtype, order == "c")

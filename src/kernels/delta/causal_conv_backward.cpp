@@ -262,7 +262,9 @@ ir::KernelDef build_conv_gradient(const Settings& settings, const Target& target
       &target);
   b.definition().block_size = kConvThreads;
   // Such a tile fits in 128 registers, but a compiler that is not told so takes more.
-  if (config.tokens * config.channels <= 16 && spec.taps <= 4) b.definition().min_waves = 4;
+  // Only ptxas finds room there for the bounds of packed sequences too.
+  const bool fits = !spec.cu_seqlens.present || target.has(Feature::Wgmma);
+  if (fits && config.tokens * config.channels <= 16 && spec.taps <= 4) b.definition().min_waves = 4;
   ConvGradientKernel(b, spec).build();
   return std::move(b).finish();
 }

@@ -144,6 +144,12 @@ std::vector<Candidate> activated_candidates(const Call& call, const Machine& mac
   const size_t steps = all.size();
   if (const std::optional<GemmProblem> problem = fused_problem(call, machine.target))
     std::ranges::move(tiled_candidates(*problem, machine, 1), std::back_inserter(all));
+  // With a narrow wave, a gate's five tensors leave no room for the sums of a large tile.
+  const bool crowded = runs_backward(call) && gemm_activation_of(call).second &&
+                       machine.target.wave_size == 32 && !machine.target.has(Feature::Wgmma);
+  for (size_t i = steps; crowded && i < all.size(); ++i)
+    if (const auto tile = all[i].config.as<GemmChoice>().loop.tile; tile[0] * tile[1] > 64 * 64)
+      all[i].obstacle = "its epilogue would spill registers";
   for (size_t i = 0; i < all.size(); ++i)
     all[i].config = Settings::of(ActivatedChoice{all[i].config.as<GemmChoice>(), i >= steps}, 4);
   return all;

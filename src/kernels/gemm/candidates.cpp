@@ -199,7 +199,7 @@ class Search {
   const int split_k_;
   const bool scales_can_move_ =
       scale_repacking_for(problem_, 0) || scale_repacking_for(problem_, 1);
-  // Such products run at Hopper's limit of power. The estimator's rates were measured there, but
+  // Such products run at the card's limit of power. The estimator's rates were measured there, but
   // the ranker learned from short runs.
   const bool sustained_ = machine_.target.has(Feature::Wgmma) && is_half(problem_.a.dtype) &&
                           problem_.a.dtype == problem_.b.dtype && !problem_.group_sizes &&

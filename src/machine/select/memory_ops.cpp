@@ -228,7 +228,7 @@ bool Selector::select_memory(const Op& op) {
 
 bool Selector::select_ordering(const Op& op) {
   if (ir::info(op.code).name == "opaque_uniform") {
-    result(op) = values_[op.operands[0]];
+    result(op) = pieces(op.operands[0]);
     return true;
   }
   switch (op.code) {
