@@ -250,9 +250,9 @@ Operation attention_bias_backward_operation() {
   };
   op.families = {&terms_family(), &sinks_family(), backward_families().front()};
   const std::string rows =
-      "dout=bf16[2,70,2,64] q=bf16[2,70,2,64] k=bf16[2,90,2,64] v=bf16[2,90,2,64] "
-      "out=bf16[2,70,2,64] lse=f32[2,2,70] ";
-  op.samples = {rows + "bias=bf16[1,2,70,90] dropout=0.1", rows + "sinks=f32[2] of=sinks"};
+      "dout=bf16[2,70,8,64] q=bf16[2,70,8,64] k=bf16[2,90,8,64] v=bf16[2,90,8,64] "
+      "out=bf16[2,70,8,64] lse=f32[2,8,70] ";
+  op.samples = {rows + "bias=bf16[1,8,70,90] dropout=0.1", rows + "sinks=f32[8] of=sinks"};
   return op;
 }
 
