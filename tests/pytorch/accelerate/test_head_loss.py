@@ -1,6 +1,7 @@
 """An accelerated language model gets its loss from linear_cross_entropy."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -114,6 +115,9 @@ def test_logits_keep_their_gradient_under_data_parallelism(place, monkeypatch, s
         for each in (stock, torch.nn.parallel.DistributedDataParallel(model, **settings)):
             outputs = each(**inputs)
             (outputs.loss + outputs.logits.square().mean()).backward()
+        # The wrapper goes first: as the group's last owner it would join threads under the GIL.
+        del each
+        gc.collect()
     finally:
         group.destroy_process_group()
     assert (type(outputs.logits) is torch.Tensor) == bool(setting)
